@@ -24,6 +24,8 @@ def build_operators():
             yield operators.Convolution(psf, (8, 10), boundary, stride)
         yield operators.Convolution(rng.random((3, 2, 3)), (5, 6, 3), boundary, channel_axis=-1)
         yield operators.Convolution(draw_complex(rng, 7), 7, boundary)
+        yield operators.Convolution(rng.random((2, 3, 4)), (4, 5, 6), boundary)
+    yield operators.Convolution(rng.random((9, 6)), (7, 8), margins=(2, 3))
     yield operators.Blockwise(matrix, (7, 9), (3, 4))
     yield operators.Blockwise(draw_complex(rng, 5, 4), (3, 5, 2), (2, 2), channel_axis=-1)
     yield from (operators.Sense(maps, mask) for mask in (None, rng.random((7, 6)) < 0.5, [1, 0, 1, 1, 0, 0]))

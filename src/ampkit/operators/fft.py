@@ -50,25 +50,34 @@ def _get_dct_phases(length: int) -> Constant:
 class CirculantFilter:
     """Periodic convolution over the last axes of an array, which is zero-padded to `grid_shape`.
 
-    `response` is the transfer function on the full FFT grid, and broadcasts against the leading axes.
-    `is_real` declares that the kernel is real, so that real input needs only half the spectrum.
+    `response` is the transfer function on the FFT grid, and broadcasts against the leading axes. `is_real` declares
+    that the kernel is real. Only the half of `response` that `rfftn` returns is then needed.
     """
 
     def __init__(self, response: Array, grid_shape: Shape, is_real: bool = True) -> None:
-        self.grid_shape, self.is_real = grid_shape, is_real
-        self._response = Constant(response)
-        self._half_response = Constant(np.ascontiguousarray(response[..., : grid_shape[-1] // 2 + 1]))
+        self.grid_shape = grid_shape
+        self.is_real = is_real
+        self._response = Constant(
+            np.ascontiguousarray(response[..., : grid_shape[-1] // 2 + 1] if is_real else response)
+        )
 
     def apply(self, x: Array, window: Sequence[slice] | None = None) -> Array:
         """Filter `x`, and return `window` of the result: by default the extent of `x`."""
-        axes = tuple(range(-len(self.grid_shape), 0))
-        index: Any = (..., *(window or [slice(x.shape[axis]) for axis in axes]))
-        prefix, response = "r", self._half_response
-        if not self.is_real or is_complex_array(x):
-            prefix, response = "", self._response
-        spectrum = compute_fft(f"{prefix}fftn", x, axes, s=self.grid_shape)
-        spectrum *= response.match(x)
-        return compute_fft(f"i{prefix}fftn", spectrum, axes, s=self.grid_shape)[index]
+        xp = get_namespace(x)
+        if self.is_real and is_complex_array(x):
+            return self.apply(xp.real(x), window) + 1j * self.apply(xp.imag(x), window)
+        axes = range(-len(self.grid_shape), -1)
+        window = window or [slice(length) for length in x.shape[axes.start :]]
+        forward, inverse = ("rfftn", "irfftn") if self.is_real else ("fftn", "ifftn")
+        # One axis at a time, so that no transform runs over padding, or over lines that the window drops.
+        spectrum = compute_fft(forward, x, [-1], s=self.grid_shape[-1:])
+        for axis in reversed(axes):
+            spectrum = compute_fft("fftn", spectrum, [axis], s=[self.grid_shape[axis]], overwrite_x=True)
+        spectrum *= self._response.match(x)
+        for axis in axes:
+            index: Any = (..., window[axis], *[slice(None)] * (-1 - axis))
+            spectrum = compute_fft("ifftn", spectrum, [axis], overwrite_x=True)[index]
+        return compute_fft(inverse, spectrum, [-1], s=self.grid_shape[-1:], overwrite_x=True)[..., window[-1]]
 
 
 def build_circulant_inverse(spectrum: Array, shape: Shape, is_real: bool = True) -> LinearMap:
@@ -88,11 +97,14 @@ def get_fast_shape(lengths: Sequence[int]) -> Shape:
     return tuple(scipy.fft.next_fast_len(int(length), real=True) for length in lengths)
 
 
-def compute_response(kernel: Array, origin: Sequence[int], grid_shape: Shape) -> Array:
-    """The FFT over the last axes of `kernel`, wrapped round a periodic grid with the entry `origin` at index 0."""
+def compute_response(kernel: Array, origin: Sequence[int], grid_shape: Shape, is_real: bool = False) -> Array:
+    """The FFT over the last axes of `kernel`, wrapped round a periodic grid with the entry `origin` at index 0.
+
+    With `is_real`, the half of it that `rfftn` returns.
+    """
     lengths = kernel.shape[-len(grid_shape) :]
     indices = [(np.arange(n) - start) % period for n, start, period in zip(lengths, origin, grid_shape, strict=True)]
     wrapped = np.zeros(kernel.shape[: -len(grid_shape)] + grid_shape, kernel.dtype)
     index: Any = (..., *np.ix_(*indices))
     np.add.at(wrapped, index, kernel)
-    return compute_fft("fftn", wrapped, range(-len(grid_shape), 0))
+    return compute_fft("rfftn" if is_real else "fftn", wrapped, range(-len(grid_shape), 0))
