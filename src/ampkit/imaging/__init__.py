@@ -9,10 +9,12 @@ from ampkit.imaging.camera import deconvolve, denoise, inpaint
 from ampkit.imaging.coils import estimate_coil_maps
 from ampkit.imaging.ct import reconstruct_ct
 from ampkit.imaging.mri import reconstruct_mri
+from ampkit.imaging.optics import compute_psf
 from ampkit.imaging.sinograms import compute_line_integrals, estimate_rotation_center
 
 __all__ = [
     "compute_line_integrals",
+    "compute_psf",
     "deconvolve",
     "denoise",
     "estimate_coil_maps",
