@@ -61,11 +61,10 @@ def test_deconvolve_tolerates_dead_hot_and_saturated_pixels(rng):
 def test_tiles_match_whole_image(monkeypatch, rng):
     blurred = blur_scene(rng)
     whole = imaging.deconvolve(blurred, PSF, noise_var=0.005**2)
-    monkeypatch.setattr(tiles, "MAX_UNTILED_PIXEL_COUNT", 0)
-    monkeypatch.setattr(tiles, "TILE_SIDE", 40)
+    monkeypatch.setattr(tiles, "MAX_TILE_SIZES", {2: 3200})
     monkeypatch.setattr(tiles, "MIN_SIDE_PER_MARGIN", 1)
     monkeypatch.setattr(tiles, "CONTEXT_MARGIN", 4)
-    assert [len(ranges) for ranges in tiles.plan_tiles(blurred.shape, 1, 7)] == [2, 2]
+    assert [len(ranges) for ranges in tiles.plan_tiles(blurred.shape, 1, PSF.shape)] == [2, 2]
     tiled = imaging.deconvolve(blurred, PSF, noise_var=0.005**2)
     assert compute_rmse(tiled.mean, FRAME) < 1.1 * compute_rmse(whole.mean, FRAME)
     mask = np.zeros(SCENE.shape, bool)
@@ -97,7 +96,6 @@ def test_find_defective_pixels_keeps_point_sources(rng):
         (lambda: imaging.inpaint(SCENE, np.ones(SCENE.shape, bool)), "hides everything"),
         (lambda: imaging.inpaint(SCENE, np.ones((3, 3), bool)), "mask must broadcast"),
         (lambda: imaging.deconvolve(SCENE, np.zeros((3, 3))), "psf must have a non-zero"),
-        (lambda: imaging.deconvolve(SCENE[:5], PSF), "psf must not be larger"),
         (lambda: imaging.deconvolve(SCENE, PSF, dark=1), "positive sum"),
     ],
 )

@@ -73,7 +73,7 @@ def inpaint(image: Any, mask: Any, channel_axis: int | None = None, *, noise_var
             crop = tuple(slice(a.start - b.start, a.stop - b.start) for a, b in zip(window, context, strict=True))
             return transform_images(recover_slice(tile[is_known], operator, variance, options), lambda x: x[crop])
 
-        return map_tiles(recover_tile, plan_tiles(stack.slice_shape), options)
+        return map_tiles(recover_tile, plan_tiles(stack.slice_shape[:2]), options)
 
     return stack.recover(recover_index, options)
 
@@ -120,7 +120,7 @@ def deconvolve(
         checks.check_array("image", image)
     kernels, dark_levels = _calibrate_psf(psf, dark, stack, upsampling)
     psf_shape = kernels.shape[1:]
-    ranges = plan_tiles(stack.slice_shape, upsampling, max(psf_shape))
+    ranges = plan_tiles(stack.slice_shape[:2], upsampling, psf_shape)
     if len(ranges[0]) * len(ranges[1]) > 1:
         boundary = "open"  # The scene continues past a tile.
     margins = [size - 1 if boundary == "open" else 0 for size in psf_shape]
