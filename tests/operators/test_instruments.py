@@ -9,6 +9,7 @@ from scipy.sparse.linalg import LinearOperator
 
 from ampkit import operators
 from ampkit.operators.base import Scaled
+from ampkit.operators.weighted import RowWeighted
 
 
 def draw_complex(rng, *shape):
@@ -38,6 +39,10 @@ def build_operators():
     yield from (matrix @ operators.DCT(12), operators.DCT.random(6, 0.5) @ operators.Matrix(matrix))
     yield from (Scaled(operators.Matrix(matrix), factors) for factors in (3.0, 1 + rng.random(12)))
     yield operators.Matrix(matrix).H
+    blur, mask, fourier = operators.Convolution(psf, (8, 10)), operators.Mask.random(20, 0.5), operators.Fourier(6)
+    for inner in (blur, Scaled(blur, 0.1), mask, Scaled(mask, 3.0), fourier, operators.Radon(6, [0, 1, 2])):
+        yield RowWeighted(inner, rng.random(inner.shape[0]) * (np.arange(inner.shape[0]) % 4 > 0))
+    yield RowWeighted(blur, np.full(blur.shape[0], 2.0))
     yield operators.Mask.random(42, 0.8) @ operators.Convolution(psf, (8, 10))
     yield operators.Mask.random(18, 0.8) @ operators.Radon(6, [0, 1, 2])
     yield operators.as_operator(LinearOperator((6, 12), matrix.dot, matrix.T.dot))
@@ -60,6 +65,8 @@ def test_solve_regularized_matches_dense_solve(operator, is_complex, rng):
     ridge = 0.05 * np.trace(normal).real / len(normal)
     expected = np.linalg.solve(normal + ridge * np.eye(len(normal)), matrix.conj().T @ residual.T).T
     np.testing.assert_allclose(operator.solve_regularized(residual, ridge, 1e-9), expected, atol=1e-6)
+    start = expected + 0.1 * rng.standard_normal(expected.shape)
+    np.testing.assert_allclose(operator.solve_regularized(residual, ridge, 1e-9, start), expected, atol=1e-6)
     single = (1e-25 * residual).astype(np.complex64 if is_complex else np.float32)
     solution = operator.solve_regularized(single, ridge, 1e-5)
     assert solution.dtype == single.dtype

@@ -15,6 +15,7 @@ from ampkit.backend.arrays import (
 )
 from ampkit.channels import Outliers
 from ampkit.inference.coherence import MILD_COHERENCE, STRONG_COHERENCE, Coherence, has_parallel_columns, probe_columns
+from ampkit.operators.parameters import SupportsParameters
 from ampkit.operators.transforms import Fourier
 from ampkit.operators.wavelet import Wavelet
 from ampkit.solvers.banded import get_banded
@@ -42,6 +43,7 @@ class Analysis:
         self.hides_phase = channel is not None and not channel.shows_phase
         self.hides_scale = channel is not None and not channel.shows_scale
         self.is_nearly_linear = not (self.hides_phase or self.hides_scale or isinstance(channel, Outliers))
+        self.is_imaging_model = problem.is_mask or isinstance(problem.source, SupportsParameters)
         self.is_small = min(problem.operator.shape) <= _MAX_SMALL_SIDE
 
     # The operator.

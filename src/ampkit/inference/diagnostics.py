@@ -57,6 +57,8 @@ def diagnose_fit(problem: Problem, estimate: Estimate, data: Observations, fit: 
         misfit = misfit * np.maximum(estimate.anomaly_score, 1)
     small_sample_factor = 1 + 8 / row_count
     is_wrong = ~(misfit < traits.defaults.misfit_limit * small_sample_factor)
+    if fit.model_error is not None:
+        is_wrong |= fit.model_error > 1
     if problem.learns_noise:  # Learned noise can absorb any mistake.
         is_wrong |= (unexplained > (problem.channel or Channel).max_noise_share * power) & (power > 0)
         is_wrong |= is_too_large & is_learned

@@ -12,7 +12,7 @@ import numpy as np
 from ampkit.backend.arrays import cast_like, compute_row_mean, compute_row_power, is_known_true, select_rows
 from ampkit.backend.devices import HOST, Device, get_namespace, to_numpy
 from ampkit.backend.threads import is_user_defined
-from ampkit.backend.types import Array
+from ampkit.backend.types import Array, NamedArrays
 from ampkit.inference.constraints import project_nonnegative
 from ampkit.inference.convergence import Controls, ConvergenceMonitor, Progress, compute_final_estimate
 from ampkit.inference.diagnostics import diagnose_fit
@@ -45,6 +45,7 @@ class _Stopped(NamedTuple):
     evidence: Evidence
     fit: Fit
     step_state: object
+    learned: NamedArrays
     has_converged: Array
     is_stable: Array
     iteration: int
@@ -174,25 +175,28 @@ def _stop_signals(
     estimate = Estimate(mean, variance, anomaly_score=signals.progress.estimate.anomaly_score)
     is_state_read = isinstance(solver.problem.step, SupportsLearning | SupportsInclusion)
     step_state = signals.step_state if is_state_read else None
+    learned = solver.get_learned_parameters(signals.data, signals.solver_state)
+    learned = {name: np.asarray(to_numpy(values)) for name, values in learned.items()}
     return _Stopped(
-        signals.rows, signals.data, estimate, evidence, fit, step_state, has_converged, is_stable, iteration
+        signals.rows, signals.data, estimate, evidence, fit, step_state, learned, has_converged, is_stable, iteration
     )
 
 
 def _finish_signals(solver: Solver, stopped: _Stopped, misfit_baseline: float) -> Outcome:
     """Diagnose signals that have stopped, on the host."""
-    rows, data, estimate, evidence, fit, step_state, has_converged, is_stable, iteration = stopped
+    rows, data, estimate, evidence, fit, step_state, learned, has_converged, is_stable, iteration = stopped
     problem, signal_count, (mean, variance, *_) = solver.problem, len(rows), estimate
     status = np.where(has_converged, STATUS_CODES[Status.CONVERGED], STATUS_CODES[Status.STEP_LIMIT])
     status = np.where(is_stable, status, STATUS_CODES[Status.DIVERGED])
     diagnosis = diagnose_fit(problem, estimate, data, fit._replace(residual=fit.residual / misfit_baseline), status)
 
     noise_std = (np.sqrt(fit.noise_var * problem.part_count) * data.unit)[:, 0]
-    learned = {} if problem.channel is None else problem.channel.get_learned_parameters(fit.channel_state)
+    if problem.channel is not None:
+        learned |= problem.channel.get_learned_parameters(fit.channel_state)
     if isinstance(problem.step, SupportsLearning):
         learned |= problem.step.get_learned_parameters(data.batch, step_state)
     if problem.learns_noise:
-        learned["noise_var"] = noise_std**2
+        learned.setdefault("noise_var", noise_std**2)
     if learned:
         learned["determined"] = diagnosis.is_determined[:, 0]
     evidence = Evidence(evidence.noisy, np.broadcast_to(evidence.precision, evidence.noisy.shape))

@@ -2,7 +2,7 @@
 
 import threading
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from ampkit.inference.ensemble import PriorEnsemble
 from ampkit.inference.initialization import Start
 from ampkit.inference.outcome import STATUS_CODES, Outcome, is_exact, pool_draws, replace_rows
 from ampkit.inference.planning import Calibration, Plan, SolverFactory
-from ampkit.inference.rescaling import calibrate_by_rescaling, calibrate_variance_level, find_seen_entries
+from ampkit.inference.rescaling import calibrate_by_rescaling
 from ampkit.solvers.base import Solver
 from ampkit.solvers.problem import Problem
 from ampkit.steps import Estimate
@@ -36,10 +36,6 @@ class PlanExecutor:
             self._ensemble = PriorEnsemble(problem, depends_on_start=not solver.models_correlations)
             if plan.calibration is Calibration.FITTED_ENSEMBLE:
                 self._ensemble.calibrate(partial(self._run_with_fallback, controls=Controls()))
-
-    @cached_property
-    def _is_seen(self) -> Array:
-        return find_seen_entries(self.problem)
 
     def _get_solver(self, factory: SolverFactory) -> Solver:
         with self._lock:
@@ -87,8 +83,6 @@ class PlanExecutor:
         if solver.draw_count > 1:
             draws = (rerun(y, indices + draw * _DRAW_INDEX_STRIDE, None) for draw in range(1, solver.draw_count))
             outcome = pool_draws([outcome, *draws])
-        if self.plan.calibration is Calibration.LEVEL:
-            return calibrate_variance_level(self.problem, outcome, y, indices, rerun, self._is_seen)
         if self.plan.calibration is Calibration.RESCALING:
             return calibrate_by_rescaling(self.problem, outcome, y, indices, rerun)
         if self.plan.calibration is Calibration.BOOTSTRAP:

@@ -9,7 +9,6 @@ from ampkit.backend.arrays import (
     compute_row_rms,
     create_probe_rng,
     draw_gaussian_noise,
-    get_float_dtype,
     is_single_precision,
     square_magnitude,
 )
@@ -26,16 +25,17 @@ _MAX_SPARSE_DECOMPOSED_SIDE, _MAX_SPARSE_DENSITY = 600, 0.02
 _DENSITY_GROWTH_SIDE = 1000  # Past this side the density limit grows in proportion, as a decomposition's cost does.
 _MIN_GAIN_DEVIATION = 0.08  # Columns whose norms differ by less are not worth the cost of a gain.
 _MIN_PROBE_COUNT, _MAX_PROBE_COUNT = 8, 64  # For the mean column norm, and for each column's.
+_MEAN_PROBE_ENTRIES = 1 << 16  # This many random entries give the mean column norm to about 0.3%.
 
 
 def normalize_operator(
-    operator: Operator, is_complex: bool, *, allows_gain: bool, allows_centering: bool, is_reused: bool
+    operator: Operator, dtype: np.dtype[np.inexact], *, allows_gain: bool, allows_centering: bool, is_reused: bool
 ) -> Normalization:
     """Normalize `operator`, which maps one field to itself. Raise `ValueError` if it is zero or not finite.
 
     Args:
         operator: The operator.
-        is_complex: Whether the signal is complex.
+        dtype: The signal's.
         allows_gain: Whether each column may get its own scale, which needs a step that takes a precision per entry.
         allows_centering: Whether the measurements may be mixed to remove a mean.
         is_reused: Whether the user holds `operator`, so that a `Matrix` should cache the result.
@@ -48,13 +48,15 @@ def normalize_operator(
     if isinstance(operator, Mask) and allows_gain:
         return Normalization(operator, 1.0, np.abs(operator.apply_adjoint(np.ones((1, operator.shape[0])))[0]))
     scale = 1.0
-    if (svd := operator.decomposition()) is not None:
+    if not allows_gain and (power := operator.mean_column_power) is not None:
+        powers = np.array(power, float)
+    elif (svd := operator.decomposition()) is not None:
         scale = float(svd.singular.max()) or 1.0
         powers = np.array((svd.singular / scale) ** 2 @ svd.counts / operator.shape[1])
     elif (squared := operator.squared()) is not None:
         powers = squared.apply(np.ones((1, operator.shape[1]))).sum() / operator.shape[1]
     else:
-        powers, scale = _probe_column_powers(operator, is_complex, allows_gain)
+        powers, scale = _probe_column_powers(operator, dtype, allows_gain)
     if not powers.max() > 0:
         raise ValueError("A must have a non-zero entry, but it maps everything to zero")
     if powers.ndim == 0:
@@ -63,15 +65,20 @@ def normalize_operator(
     return Normalization(Scaled(operator, factors / scale), norm * scale, gain)
 
 
-def _probe_column_powers(operator: Operator, is_complex: bool, allows_gain: bool) -> tuple[Array, float]:
+def _probe_column_powers(operator: Operator, dtype: np.dtype[np.inexact], allows_gain: bool) -> tuple[Array, float]:
     """Return the squared column norms over scale², and that scale. Norms that do not clearly differ are averaged."""
-    rng, total, scale = create_probe_rng(), np.zeros(operator.shape[1]), 0.0
+    rng = create_probe_rng()
+    total = np.zeros(operator.shape[1])
+    scale = 0.0
     for count in range(1, _MAX_PROBE_COUNT + 1):
-        probe = draw_gaussian_noise(rng, (1, operator.shape[0]), get_float_dtype(False, is_complex))
-        response = operator.apply_adjoint(probe)
+        response = operator.apply_adjoint(draw_gaussian_noise(rng, (1, operator.shape[0]), dtype))
         scale = scale or compute_row_rms(response).item() or 1.0
         total += square_magnitude(response[0] / scale)
-        if count == _MIN_PROBE_COUNT and not (allows_gain and total.std() > 0.8 * total.mean()):  # Chance gives 0.5.
+        if allows_gain:  # Equal norms give a relative deviation of 0.5 by chance.
+            is_mean_enough = count == _MIN_PROBE_COUNT and total.std() <= 0.8 * total.mean()
+        else:
+            is_mean_enough = count == _MIN_PROBE_COUNT or count * min(operator.shape) >= _MEAN_PROBE_ENTRIES
+        if is_mean_enough:
             return np.array(total.mean() / count), scale
     return total / count, scale
 

@@ -31,7 +31,6 @@ class Calibration(Enum):
 
     NONE = auto()
     RESCALING = auto()
-    LEVEL = auto()
     BOOTSTRAP = auto()
     ENSEMBLE = auto()
     FITTED_ENSEMBLE = auto()
@@ -49,8 +48,9 @@ def select_plan(analysis: Analysis, traits: StepTraits) -> Plan:
     if analysis.has_exact_posterior:
         return Plan(ExactSolver)
     is_self_sufficient = not (analysis.has_channel or traits.has_white_noise_form)
-    if traits.is_recurrent and (is_self_sufficient or _needs_splitting(analysis, traits)):
-        return Plan(Recurrent, calibration=Calibration.NONE if analysis.whitens_errors else Calibration.LEVEL)
+    is_imaging = analysis.is_imaging_model and analysis.is_nearly_linear
+    if traits.is_recurrent and (is_self_sufficient or is_imaging or _needs_splitting(analysis, traits)):
+        return Plan(Recurrent)
     if _needs_splitting(analysis, traits):
         return Plan(Splitting, calibration=Calibration.RESCALING)
     if traits.is_network and analysis.can_sample and _colors_noise(analysis):

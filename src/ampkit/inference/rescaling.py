@@ -8,7 +8,7 @@ import numpy as np
 from scipy.ndimage import gaussian_filter
 from scipy.optimize import nnls
 
-from ampkit.backend.arrays import create_probe_rng, draw_gaussian_noise, square_magnitude
+from ampkit.backend.arrays import create_probe_rng, square_magnitude
 from ampkit.backend.types import Array
 from ampkit.inference.calibration import Runner, simulate_measurements
 from ampkit.inference.outcome import STATUS_CODES, Outcome
@@ -16,12 +16,9 @@ from ampkit.result import Status
 from ampkit.solvers.problem import Problem
 
 _ACTIVITY_RADIUS, _COVERAGE_RADIUS = 1.5, 4.0  # Pixels. Wider gives steadier but less local error bars.
-_PROBE_COUNT = 4  # For the column norms. Each costs a product.
 _COVERAGE_RIDGE = 0.1  # A direction with an eigenvalue well above this counts as measured.
 _COVERAGE_TOLERANCE = 0.1  # The coverage is smoothed afterwards.
 _MIN_CALIBRATION_ENTRIES, _MAX_COPY_COUNT = 2048, 4  # More gives steadier error bars, and each copy costs a run.
-_TEXTURE_FACTOR = 1.15  # Real images have fine texture that the copy lacks. Measured on validation photographs.
-_LEVEL_FACTOR_RANGE = 0.5, 6.0  # One copy is too rough a guide to narrow the error bars much.
 _UNIFORM_SHARE = 0.05  # Of the mean error, spread evenly, as no fit is exact enough to promise an error of zero.
 
 
@@ -41,29 +38,6 @@ def _recover_copies(
     other = run(np.stack([simulate_measurements(problem, *case, y) for case in cases]), copy_indices, None)
     shape, scale = (len(y), copy_count, -1), other.unit / unit
     return copies.reshape(shape), (other.mean * scale).reshape(shape), (other.variance * scale**2).reshape(shape)
-
-
-def calibrate_variance_level(
-    problem: Problem, outcome: Outcome, y: Array, indices: Array, run: Runner, is_seen: Array
-) -> Outcome:
-    """Keep a network's own map of the variance, and scale it by how far it is off on the rescaled copy."""
-    copies, means, variances = _recover_copies(problem, outcome, y, indices, run)
-    errors, variances, variance = square_magnitude(means - copies).mean(1), variances.mean(1), outcome.variance.copy()
-    # The error of a hole, or of the scene outside a frame, is far larger than the rest, and would decide its level.
-    for region in filter(np.any, (is_seen, ~is_seen)):
-        ratio = errors[:, region].mean(1) / (variances[:, region].mean(1) + 1e-30)
-        factor, part = np.clip(_TEXTURE_FACTOR * ratio, *_LEVEL_FACTOR_RANGE)[:, None], variance[:, region]
-        variance[:, region] = factor * ((1 - _UNIFORM_SHARE) * part + _UNIFORM_SHARE * part.mean(1, keepdims=True))
-    return _replace_variance(outcome, variance)
-
-
-def find_seen_entries(problem: Problem) -> Array:
-    """Return whether the columns around each entry have at least half of the typical squared norm."""
-    spec, operator = problem.spec, problem.operator
-    probes = draw_gaussian_noise(create_probe_rng(spec.seed, 0, 6), (_PROBE_COUNT, operator.shape[0]), spec.dtype)
-    powers = sum(square_magnitude(operator.apply_adjoint(probe[None])) for probe in probes)
-    powers = gaussian_filter(np.reshape(powers, spec.shape), _COVERAGE_RADIUS, axes=spec.spatial_axes).ravel()
-    return np.asarray(powers >= np.median(powers) / 2)
 
 
 def _replace_variance(outcome: Outcome, variance: Array) -> Outcome:

@@ -77,7 +77,7 @@ def build_problem(
         operator = Matrix(operator.to_array(get_float_dtype(False, is_complex and operator.is_complex)))
     normalization = normalize_operator(
         operator,
-        is_complex,
+        spec.dtype,
         allows_gain=step.traits.entry_precision and transform is None,
         allows_centering=channel is None,
         is_reused=source is A,

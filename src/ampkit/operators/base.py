@@ -114,7 +114,9 @@ class Operator(ABC):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.signal_shape} -> {self.shape[0]})"
 
-    def solve_regularized(self, residual: Array, ridge: float, tolerance: float = 1e-2) -> Array:
+    def solve_regularized(
+        self, residual: Array, ridge: float, tolerance: float = 1e-2, start: Array | None = None
+    ) -> Array:
         """Return (AᴴA + ridge I)⁻¹ Aᴴ residual: the x that minimises ‖A x - residual‖² + ridge ‖x‖².
 
         It is exact where the operator's structure allows, and otherwise runs a bounded number of conjugate gradient
@@ -124,19 +126,33 @@ class Operator(ABC):
             residual: `(batch, M)` measurements, unchecked. The `(batch, N)` result has their precision.
             ridge: A positive number.
             tolerance: The relative residual at which conjugate gradients stop.
+            start: `(batch, N)` estimates of the result, such as the last solve's. They change only the cost.
         """
         if (decomposition := self.decomposition()) is not None:
             return decomposition.solve_regularized(residual, ridge)
-        return self._solve_iteratively(residual, float(ridge), tolerance)
+        return self._solve_iteratively(residual, float(ridge), tolerance, start)
 
-    def _solve_iteratively(self, residual: Array, ridge: float, tolerance: float) -> Array:
+    def solve_weighted(
+        self, residual: Array, weights: Array, ridge: float, tolerance: float = 1e-2, start: Array | None = None
+    ) -> Array | None:
+        """Return the x that minimises Σ weights |A x - residual|² + ridge ‖x‖², or None for `RowWeighted`'s own solve.
+
+        `weights` are `(M,)` precisions on the device of `residual`, and may be zero. The other arguments are those of
+        `solve_regularized`.
+        """
+        if not self.has_orthonormal_rows:
+            return None
+        return self.apply_adjoint(residual * (weights / (weights + ridge)))
+
+    def _solve_iteratively(self, residual: Array, ridge: float, tolerance: float, start: Array | None) -> Array:
         if (preconditioner := self.build_gram_preconditioner(ridge)) is not None:
-            # The same solution, as Aᴴ (A Aᴴ + ridge I)⁻¹ residual.
-            return self.apply_adjoint(
-                solve_conjugate_gradient(lambda y: self.apply_gram(y) + ridge * y, residual, tolerance, preconditioner)
-            )
-        rhs, preconditioner = self.apply_adjoint(residual), self.build_preconditioner(ridge)
-        return solve_conjugate_gradient(lambda x: self.apply_normal(x) + ridge * x, rhs, tolerance, preconditioner)
+            # The same solution, as Aᴴ (A Aᴴ + ridge I)⁻¹ residual. `start` is unused: mapping it to these unknowns
+            # divides its error by `ridge`.
+            weights = solve_conjugate_gradient(self.apply_gram, residual, tolerance, preconditioner, ridge=ridge)
+            return self.apply_adjoint(weights)
+        rhs = self.apply_adjoint(residual)
+        preconditioner = self.build_preconditioner(ridge)
+        return solve_conjugate_gradient(self.apply_normal, rhs, tolerance, preconditioner, ridge=ridge, start=start)
 
     def apply_normal(self, x: Array) -> Array:
         """AᴴA x for `(batch, N)` signals, unchecked, in the precision of `x`."""
@@ -168,6 +184,11 @@ class Operator(ABC):
 
     def squared(self) -> Operator | None:
         """The operator with entries |A|², if it is known."""
+        return None
+
+    @property
+    def mean_column_power(self) -> float | None:
+        """tr(AᴴA) / N, if it is known. It spares normalisation its probes."""
         return None
 
     def residual_and_adjoint(self, x: Array, y: Array) -> tuple[Array, Array]:
@@ -247,10 +268,13 @@ class Composition(Operator):
     def apply_normal(self, x: Array) -> Array:
         return self.inner.apply_adjoint(self.outer.apply_normal(self.inner.apply(x)))
 
-    def solve_regularized(self, residual: Array, ridge: float, tolerance: float = 1e-2) -> Array:
+    def solve_regularized(
+        self, residual: Array, ridge: float, tolerance: float = 1e-2, start: Array | None = None
+    ) -> Array:
         if self.inner.has_orthonormal_rows:
-            return self.inner.apply_adjoint(self.outer.solve_regularized(residual, ridge, tolerance))
-        return super().solve_regularized(residual, ridge, tolerance)
+            start = None if start is None else self.inner.apply(start)
+            return self.inner.apply_adjoint(self.outer.solve_regularized(residual, ridge, tolerance, start))
+        return super().solve_regularized(residual, ridge, tolerance, start)
 
     def apply_gram(self, y: Array) -> Array:
         return self.outer.apply(self.inner.apply_gram(self.outer.apply_adjoint(y)))
@@ -323,11 +347,42 @@ class Scaled(Operator):
     def apply_normal(self, x: Array) -> Array:
         return self._scale(self.inner.apply_normal(self._scale(x)))
 
-    def solve_regularized(self, residual: Array, ridge: float, tolerance: float = 1e-2) -> Array:
+    def solve_regularized(
+        self, residual: Array, ridge: float, tolerance: float = 1e-2, start: Array | None = None
+    ) -> Array:
         if self.factors.ndim:
-            return self._solve_iteratively(residual, float(ridge), tolerance)
+            return self._solve_iteratively(residual, float(ridge), tolerance, start)
         factor = float(self.factors)
-        return self.inner.solve_regularized(residual, ridge / factor / factor, tolerance) / factor
+        start = None if start is None else start * factor
+        return self.inner.solve_regularized(residual, ridge / factor / factor, tolerance, start) / factor
+
+    def solve_weighted(
+        self, residual: Array, weights: Array, ridge: float, tolerance: float = 1e-2, start: Array | None = None
+    ) -> Array | None:
+        if self.factors.ndim:
+            return None
+        factor = float(self.factors)
+        start = None if start is None else start * factor
+        solution = self.inner.solve_weighted(residual, weights, ridge / factor / factor, tolerance, start)
+        return None if solution is None else solution / factor
+
+    def apply_gram(self, y: Array) -> Array:
+        if self.factors.ndim:
+            return super().apply_gram(y)
+        return self._scale(self.inner.apply_gram(self._scale(y)))
+
+    def build_preconditioner(self, ridge: float) -> LinearMap | None:
+        return self._scale_preconditioner(self.inner.build_preconditioner, ridge)
+
+    def build_gram_preconditioner(self, ridge: float) -> LinearMap | None:
+        return self._scale_preconditioner(self.inner.build_gram_preconditioner, ridge)
+
+    def _scale_preconditioner(self, build: Callable[[float], LinearMap | None], ridge: float) -> LinearMap | None:
+        if self.factors.ndim:
+            return None
+        factor = float(self.factors)
+        inner = build(ridge / factor / factor)
+        return inner and (lambda values: inner(values / factor) / factor)
 
     def squared(self) -> Operator | None:
         inner = self.inner.squared()

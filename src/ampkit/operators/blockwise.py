@@ -76,7 +76,9 @@ class Blockwise(Operator):
     def apply_adjoint(self, y: Array) -> Array:
         return self._merge_blocks(self.matrix.apply_adjoint(get_namespace(y).reshape(y, (-1, self.matrix.shape[0]))))
 
-    def solve_regularized(self, residual: Array, ridge: float, tolerance: float = 1e-2) -> Array:
+    def solve_regularized(
+        self, residual: Array, ridge: float, tolerance: float = 1e-2, start: Array | None = None
+    ) -> Array:
         xp = get_namespace(residual)
         measurements = xp.reshape(residual, (-1, self.matrix.shape[0]))
         offsets = np.arange(0, measurements.shape[0], prod(self._counts))[:, None]

@@ -116,7 +116,7 @@ class Convolution(Operator):
     ) -> Array:
         if self._has_circulant_gram:
             return self.apply_adjoint(self.build_gram_preconditioner(ridge)(residual))
-        return super().solve_regularized(residual, ridge, tolerance)
+        return super().solve_regularized(residual, ridge, tolerance, start)
 
     def solve_weighted(
         self, residual: Array, weights: Array, ridge: float, tolerance: float = 1e-2, start: Array | None = None

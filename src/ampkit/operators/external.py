@@ -200,9 +200,11 @@ class _SubclassAdapter(External):
     def apply_normal(self, x: Array) -> Array:
         return self._call(self.inner.apply_normal, x) if self._overrides("apply_normal") else super().apply_normal(x)
 
-    def solve_regularized(self, residual: Array, ridge: float, tolerance: float = 1e-2) -> Array:
+    def solve_regularized(
+        self, residual: Array, ridge: float, tolerance: float = 1e-2, start: Array | None = None
+    ) -> Array:
         if not self._overrides("solve_regularized"):
-            return super().solve_regularized(residual, ridge, tolerance)
+            return super().solve_regularized(residual, ridge, tolerance, start)
         return self._call(lambda values: self.inner.solve_regularized(values, ridge, tolerance), residual)
 
     def build_preconditioner(self, ridge: float) -> LinearMap | None:

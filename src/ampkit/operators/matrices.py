@@ -150,10 +150,12 @@ class Matrix(Operator):
     def decomposition(self) -> Decomposition | None:
         return self.get_cached("decomposition", self._decompose) if self.can_decompose else None
 
-    def solve_regularized(self, residual: Array, ridge: float, tolerance: float = 1e-2) -> Array:
+    def solve_regularized(
+        self, residual: Array, ridge: float, tolerance: float = 1e-2, start: Array | None = None
+    ) -> Array:
         if "decomposition" in self._cache or min(self.shape) <= _MAX_DIRECT_SOLVE_SIDE:
-            return super().solve_regularized(residual, ridge, tolerance)
-        return self._solve_iteratively(residual, float(ridge), tolerance)
+            return super().solve_regularized(residual, ridge, tolerance, start)
+        return self._solve_iteratively(residual, float(ridge), tolerance, start)
 
     def _decompose(self) -> Decomposition:
         matrix = self.to_array()

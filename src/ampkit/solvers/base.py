@@ -4,7 +4,7 @@ import sys
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
-from ampkit.backend.types import Array
+from ampkit.backend.types import Array, NamedArrays
 from ampkit.solvers.problem import Problem
 from ampkit.steps import Batch, Estimate, Evidence, InitialEstimate
 
@@ -39,6 +39,9 @@ class Fit(NamedTuple):
     signal_error: Array  # The message's part of `predicted`.
     in_sample_residual: Array | None = None  # The mean of |y - A mean|², if the solver has it for free.
     channel_state: object = None
+    model_error: Array | None = (
+        None  # Structured residual over the most that a right model leaves. Above 1 is a misfit.
+    )
 
 
 class Solver[StateT = Any](ABC):
@@ -85,3 +88,11 @@ class Solver[StateT = Any](ABC):
     def finalize(self, estimate: Estimate, data: Observations, state: StateT, step_state: object) -> Estimate:
         """Return the final estimate of signals that have stopped, in the signal step's coordinates."""
         return estimate
+
+    def get_learned_parameters(self, data: Observations, state: StateT) -> NamedArrays:
+        """Return entries of `Result.learned` for signals that have stopped, in the user's units.
+
+        Each value has one row per signal: an array, or a list of numbers, strings or arrays of one shape. Every call
+        must return the same keys.
+        """
+        return {}

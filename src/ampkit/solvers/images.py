@@ -5,8 +5,7 @@ import numpy as np
 from ampkit.backend.arrays import cast_like
 from ampkit.backend.types import Array
 from ampkit.channels import Gaussian
-from ampkit.operators.base import Composition, Scaled
-from ampkit.operators.transforms import Mask
+from ampkit.operators.weighted import RowWeighted
 from ampkit.solvers.base import Observations, Solver
 from ampkit.solvers.problem import Problem
 
@@ -25,7 +24,7 @@ class ImageSolver[StateT](Solver[StateT]):
             precisions = 1 / np.maximum(variances, _MIN_RELATIVE_VARIANCE * np.median(variances[variances > 0]))
             self._row_weights = np.sqrt(precisions / precisions.mean())
             self._noise_ratio = float(1 / (precisions.mean() * variances.mean()))
-            self.operator = Composition(Scaled(Mask(len(variances)), self._row_weights), self.operator)
+            self.operator = RowWeighted(self.operator, self._row_weights)
 
     def get_measurements(self, data: Observations) -> Array:
         """Return the measurements that go with `self.operator`."""
