@@ -23,7 +23,7 @@ def test_identical_columns_widen_error_bars(duplicate_count, rng):
 
 def test_bootstrap_calibrates_vamp_behind_blur(rng, monkeypatch):
     monkeypatch.setattr(analysis, "MAX_FACTORIZATION_WORK", 0)
-    monkeypatch.setattr("ampkit.solvers.banded._MAX_WORK", 0)
+    monkeypatch.setattr("ampkit.posterior.banded._MAX_WORK", 0)
     A, x = build_blur(600, 2), PRIOR.sample((4, 600), rng)
     result = ampkit.recover(x @ A.T, A)
     assert 0.3 < result.variance.mean() / np.mean((result.mean - x) ** 2) < 3

@@ -18,7 +18,7 @@ from ampkit.inference.coherence import MILD_COHERENCE, STRONG_COHERENCE, Coheren
 from ampkit.operators.parameters import SupportsParameters
 from ampkit.operators.transforms import Fourier
 from ampkit.operators.wavelet import Wavelet
-from ampkit.solvers.banded import get_banded
+from ampkit.posterior.banded import get_banded
 from ampkit.solvers.problem import Problem
 from ampkit.steps import Estimate, Measurements
 

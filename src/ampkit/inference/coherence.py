@@ -8,7 +8,7 @@ from ampkit.backend.arrays import compute_row_rms, create_probe_rng, draw_gaussi
 from ampkit.backend.types import Array
 from ampkit.operators.base import Operator, Scaled
 from ampkit.operators.matrices import Matrix
-from ampkit.solvers.lanczos import run_lanczos
+from ampkit.posterior.lanczos import run_lanczos
 
 _PROBED_COLUMN_COUNT = 8  # Each costs two products.
 _HASH_BIT_COUNT = 64

@@ -13,8 +13,8 @@ from ampkit.backend.arrays import (
 )
 from ampkit.backend.devices import HOST, Device, get_device, get_namespace
 from ampkit.backend.types import Array
+from ampkit.posterior.lanczos import run_lanczos
 from ampkit.solvers.base import Observations
-from ampkit.solvers.lanczos import run_lanczos
 from ampkit.solvers.problem import Problem
 from ampkit.steps import MIN_POWER, Estimate, InitialEstimate, Measurements, SupportsWarmStart, create_batch
 

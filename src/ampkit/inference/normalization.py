@@ -16,7 +16,7 @@ from ampkit.backend.types import Array
 from ampkit.operators.base import Decomposition, Operator, Scaled
 from ampkit.operators.matrices import MAX_DECOMPOSED_SIDE, Matrix
 from ampkit.operators.transforms import Mask
-from ampkit.solvers.banded import get_banded
+from ampkit.posterior.banded import get_banded
 from ampkit.solvers.problem import Normalization
 
 MAX_DENSIFIED_ENTRIES = 1 << 23  # Up to here any operator can be written out, and is then treated like its array.
@@ -75,7 +75,7 @@ def _probe_column_powers(operator: Operator, dtype: np.dtype[np.inexact], allows
         scale = scale or compute_row_rms(response).item() or 1.0
         total += square_magnitude(response[0] / scale)
         if allows_gain:  # Equal norms give a relative deviation of 0.5 by chance.
-            is_mean_enough = count == _MIN_PROBE_COUNT and total.std() <= 0.8 * total.mean()
+            is_mean_enough = count == _MIN_PROBE_COUNT and bool(total.std() <= 0.8 * total.mean())
         else:
             is_mean_enough = count == _MIN_PROBE_COUNT or count * min(operator.shape) >= _MEAN_PROBE_ENTRIES
         if is_mean_enough:

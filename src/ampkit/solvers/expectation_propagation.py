@@ -7,15 +7,13 @@ message has its own, at the cost of a Cholesky factorization per signal and step
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import get_blas_funcs, get_lapack_funcs
 
-from ampkit.backend.arrays import compute_row_mean, compute_row_power, get_float_dtype, square_magnitude
+from ampkit.backend.arrays import compute_row_mean, compute_row_power, select_rows, square_magnitude
 from ampkit.backend.types import Array
-from ampkit.operators.base import Scaled
+from ampkit.posterior import BandedPosterior, DensePosterior
+from ampkit.posterior.base import Target
 from ampkit.priors.sparse import SparseMixture
-from ampkit.solvers.banded import get_banded
 from ampkit.solvers.base import Fit, Message, Observations, Solver
-from ampkit.solvers.linear import Spectral, Target
 from ampkit.solvers.problem import Problem
 from ampkit.steps import Estimate, Evidence, InitialEstimate
 
@@ -54,19 +52,12 @@ class ExpectationPropagation(Solver[PropagationState]):
         super().__init__(problem)
         if problem.prior_moments is not None:
             self.damping = _COUPLED_PRIOR_DAMPING
-        self.banded, self.null_count = get_banded(problem.normalization.matrix), 0
-        if self.banded is not None:
-            return
-        svd = self.operator.decomposition()
-        assert svd is not None
-        self.linear = Spectral(self.operator, problem.unknown_count, svd)
-        self.rows = np.asfortranarray(svd.rows.to_array(get_float_dtype(False, problem.spec.is_complex)))
-        self.noise_gains, self.null_count = self.linear.singular.astype(float) ** -2, self.linear.null_count
+        dtype = problem.spec.dtype
+        self.posterior = BandedPosterior.from_operator(self.operator, dtype) or DensePosterior(self.operator, dtype)
 
     def initialize_state(self, start: InitialEstimate, data: Observations) -> tuple[Message, PropagationState]:
         """Warm up by sparse Bayesian learning with MacKay's update, which is stable however alike the columns are."""
-        target = Target(data.y, np.zeros_like(data.noise_var)) if self.banded else self.linear.prepare_target(data.y)
-        state = PropagationState(target, data.noise_var, start.estimate)
+        state = PropagationState(self.posterior.prepare_target(data.y), data.noise_var, start.estimate)
         if self.problem.prior_moments is not None:  # A learned prior's linear estimate is a better start.
             error = start.estimate.variance.astype(float) + 1e-4 * compute_row_mean(start.estimate.variance)
             return Message(start.estimate.mean, error, error), state
@@ -87,49 +78,21 @@ class ExpectationPropagation(Solver[PropagationState]):
     def measure(
         self, message: Message, data: Observations, state: PropagationState
     ) -> tuple[Evidence, Fit, PropagationState]:
-        residual = state.target.values - (
-            self.operator.apply(message.mean) if self.banded else message.mean @ self.rows.T
-        )
         floor = _RESOLUTION * message.error.max(1, keepdims=True)
-        error, noise_var = message.error + floor, state.noise_var
-        solutions = map(
-            self._solve_banded if self.banded else self._solve_signal, residual, error, noise_var, strict=True
-        )
-        gradient, curvature, weight_energy, inverse_trace = map(np.stack, zip(*solutions, strict=True))
-        if self.problem.learns_noise:  # As in `Spectrum._update_variances`.
-            energy = noise_var * weight_energy + state.target.null_energy / noise_var
-            noise_var = np.maximum(energy / (inverse_trace + self.null_count / noise_var), data.min_noise_var)
+        error = message.error + floor
+        noise_var = state.noise_var
+        conditionals = [
+            self.posterior.condition(*select_rows((state.target, message.mean), np.array([row])), error[row], noise)
+            for row, noise in enumerate(noise_var[:, 0])
+        ]
+        gradient, curvature, weight_energy, inverse_trace, _ = map(np.vstack, zip(*conditionals, strict=True))
+        if self.problem.learns_noise:  # As in `Spectrum.update_variances`.
+            noise_var = np.maximum(noise_var * weight_energy / inverse_trace, data.min_noise_var)
+        curvature = np.maximum(curvature, 1e-30)
         precision = 1 / np.maximum(1 / curvature - error, floor)
         level = 1 / compute_row_mean(precision)
         evidence = Evidence((message.mean + gradient / curvature).astype(data.y.dtype), precision)
         return evidence, Fit(noise_var, level, level, level), state._replace(noise_var=noise_var)
-
-    def _solve_signal(self, residual: Array, error: Array, noise_var: Array) -> tuple[Array, Array, Array, Array]:
-        """With C = A diag(error) Aᴴ + noise: Aᴴ C⁻¹ residual, diag(Aᴴ C⁻¹ A), |C⁻¹ residual|² and tr(C⁻¹)."""
-        factorize, invert = get_lapack_funcs(("potrf", "trtri"), (self.rows,))
-        scaled = self.rows * np.sqrt(error)
-        covariance = scaled @ scaled.conj().T
-        covariance[np.diag_indices(len(residual))] += noise_var * self.noise_gains
-        factor, has_failed = factorize(covariance, lower=True, overwrite_a=True)
-        whitening = invert(factor, lower=True, overwrite_c=True)[0]
-        rows = get_blas_funcs("trmm", (self.rows,))(1.0, whitening, self.rows, lower=True)
-        residual = whitening @ residual * (np.nan if has_failed else 1)
-        return (
-            residual @ rows.conj(),
-            np.maximum(np.vecdot(rows.T, rows.T).real, 1e-30),
-            square_magnitude(residual @ whitening.conj()) @ self.noise_gains[:, None],
-            square_magnitude(whitening).sum(0) @ self.noise_gains[:, None],
-        )
-
-    def _solve_banded(self, residual: Array, error: Array, noise_var: Array) -> tuple[Array, Array, Array, Array]:
-        """The same as `_solve_signal`, without rotating the measurements."""
-        assert self.banded is not None and isinstance(self.operator, Scaled)
-        factors = self.operator.factors
-        try:
-            gradient, curvature, *sums = self.banded.solve(residual, error * factors**2, noise_var.item())
-        except np.linalg.LinAlgError:  # NaN makes the driver report that this signal diverged.
-            return error * np.nan, error, noise_var, noise_var
-        return gradient * factors, np.maximum(curvature * factors**2, 1e-30), np.array(sums[:1]), np.array(sums[1:])
 
     def finalize(self, estimate: Estimate, data: Observations, state: PropagationState, step_state: object) -> Estimate:
         """A self-tuned prior can grow without bound among very similar columns. The warm-up then replaces it."""

@@ -11,8 +11,8 @@ import numpy as np
 from ampkit.annealing import STEP_COUNT, Gaussian, mix_noise
 from ampkit.backend.arrays import cast_like, compute_row_mean, create_probe_rng, square_magnitude
 from ampkit.backend.types import Array
+from ampkit.posterior.spectrum import Spectrum
 from ampkit.solvers.base import Fit, Message, Observations, Solver
-from ampkit.solvers.linear import Spectrum
 from ampkit.solvers.problem import Problem
 from ampkit.steps import Estimate, Evidence, InitialEstimate
 

@@ -15,8 +15,8 @@ from ampkit.backend.types import Array
 from ampkit.channels import Channel, Gaussian
 from ampkit.inference.validation import as_signal_step
 from ampkit.operators import SpatiallyCoupled
+from ampkit.posterior.spectrum import Spectrum
 from ampkit.priors.scalar import ScalarPrior
-from ampkit.solvers.linear import Spectrum
 from ampkit.solvers.vamp import compute_extrinsic_error
 from ampkit.theory.risk import Risk, check_scalar_prior, create_risk, mmse
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from scipy.linalg import eigh_tridiagonal
 
-from ampkit.backend.arrays import cast_like, compute_row_dot, compute_row_power
+from ampkit.backend.arrays import cast_like, compute_row_dot, compute_row_power, compute_row_rms
 from ampkit.backend.types import Array
 
 _BREAKDOWN_TOLERANCE = 1e-5  # A smaller relative off-diagonal entry means that every eigenvalue has been found.
@@ -15,8 +15,10 @@ def run_lanczos(
     multiply: Callable[[Array], Array], starts: Array, step_count: int, basis: list[Array] | None = None
 ) -> list[tuple[Array, Array]]:
     """Return the eigenvalues and eigenvectors of each row's tridiagonal matrix. Append its vectors to `basis`."""
-    current, previous = starts / cast_like(np.sqrt(compute_row_power(starts)), starts), np.zeros_like(starts)
-    diagonal, off_diagonal = [], [np.zeros((len(starts), 1))]
+    current = starts / cast_like(compute_row_rms(starts) + 1e-30, starts)
+    previous = np.zeros_like(starts)
+    diagonal = []
+    off_diagonal = [np.zeros((len(starts), 1))]
     for _ in range(min(step_count, starts.shape[1])):
         if basis is not None:
             basis.append(current)
@@ -26,5 +28,11 @@ def run_lanczos(
         off_diagonal.append(np.sqrt(compute_row_power(residual)))
         if (off_diagonal[-1] <= _BREAKDOWN_TOLERANCE * np.abs(diagonal[0])).all():
             break
-        previous, current = current, residual / cast_like(off_diagonal[-1] + 1e-30, starts)
+        previous = current
+        current = residual / cast_like(off_diagonal[-1] + 1e-30, starts)
     return list(map(eigh_tridiagonal, np.hstack(diagonal), np.hstack(off_diagonal)[:, 1:-1], strict=True))
+
+
+def compute_quadrature(multiply: Callable[[Array], Array], starts: Array, step_count: int) -> list[tuple[Array, Array]]:
+    """Return nodes and weights for each row v of `starts`, with vᴴ f(H) v ≈ ‖v‖² · weights @ f(nodes)."""
+    return [(nodes, vectors[0] ** 2) for nodes, vectors in run_lanczos(multiply, starts, step_count)]
