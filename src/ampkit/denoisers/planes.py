@@ -1,5 +1,6 @@
-"""Colour and complex images as stacks of real planes, and a noise estimate from such planes."""
+"""Colour and complex images or volumes as stacks of real planes, and a noise estimate from such planes."""
 
+from math import prod
 from operator import add
 
 import numpy as np
@@ -8,30 +9,36 @@ from scipy.special import chdtri
 
 from ampkit.backend.arrays import as_complex, is_complex_array
 from ampkit.backend.devices import get_namespace
-from ampkit.backend.types import Array
+from ampkit.backend.types import Array, Shape
 from ampkit.steps import SignalSpec
 
 _BLOCK_ENTRIES, _MIN_BLOCK_COUNT = 64, 16  # Larger blocks give a steadier energy, but fewer of them are flat.
 
 
-def get_image_shape(spec: SignalSpec, step: object) -> tuple[int, int]:
-    """Return the height and width, with a 1-D signal as one row."""
-    lengths = [length for axis, length in enumerate(spec.shape) if axis != spec.channel_axis]
-    if len(lengths) not in (1, 2):
+def get_spatial_shape(spec: SignalSpec, step: object, max_axis_count: int = 3) -> Shape:
+    """Return the (height, width) or (depth, height, width), with a 1-D signal as one row."""
+    lengths = tuple(length for axis, length in enumerate(spec.shape) if axis != spec.channel_axis)
+    if not 1 <= len(lengths) <= max_axis_count:
         raise ValueError(
-            f"{type(step).__name__} takes 1-D or 2-D signals, got shape {spec.shape}: declare colour with channel_axis"
+            f"{type(step).__name__} takes 1-D to {max_axis_count}-D signals, got shape {spec.shape}: "
+            "declare colour with channel_axis"
         )
-    return (1, lengths[0]) if len(lengths) == 1 else (lengths[0], lengths[1])
+    return (1, *lengths) if len(lengths) == 1 else lengths
+
+
+def get_image_shape(spec: SignalSpec, step: object) -> Shape:
+    """Return the height and width, for a `step` that takes no volumes."""
+    return get_spatial_shape(spec, step, 2)
 
 
 def to_planes(values: Array, spec: SignalSpec) -> Array:
-    """Convert (batch, N) to a real (batch, planes, height, width). A complex entry's parts each have half its noise."""
+    """Convert (batch, N) to a real (batch, planes, *spatial shape). Each complex part has half the noise."""
     xp = get_namespace(values)
     images = xp.reshape(values, (-1, *spec.shape))
     images = images[:, None, ...] if spec.channel_axis is None else xp.moveaxis(images, spec.channel_axis + 1, 1)
     if is_complex_array(images):
         images = xp.stack([xp.real(images), xp.imag(images)], axis=1)
-    planes = xp.reshape(images, (values.shape[0], -1, *get_image_shape(spec, spec)))
+    planes = xp.reshape(images, (values.shape[0], -1, *get_spatial_shape(spec, spec)))
     return np.ascontiguousarray(planes) if xp is np else planes
 
 
@@ -68,17 +75,21 @@ def compute_color_rotation(spec: SignalSpec) -> Array:
 
 def estimate_noise_from_flat_regions(noisy: Array, spec: SignalSpec) -> Array | None:
     """Return a column of σ² from the finest Haar details of the flattest blocks, or None for a small signal."""
-    if len(spec.shape) - (spec.channel_axis is not None) not in (1, 2):
+    if len(spec.shape) - (spec.channel_axis is not None) not in (1, 2, 3):
         return None
-    detail, gain = to_planes(noisy, spec), 1
-    for axis in (2, 3):
+    detail = to_planes(noisy, spec)
+    gain = 1
+    for axis in range(2, detail.ndim):
         if (half := detail.shape[axis] // 2) > 0:
             detail = np.moveaxis(detail, axis, 0)
-            detail, gain = np.moveaxis(detail[0 : 2 * half : 2] - detail[1 : 2 * half : 2], 0, axis), 2 * gain
+            detail = np.moveaxis(detail[0 : 2 * half : 2] - detail[1 : 2 * half : 2], 0, axis)
+            gain *= 2
+    depth = prod(detail.shape[2:-2])
+    detail = detail.reshape(len(noisy), -1, *detail.shape[-2:])
     height = min(8, detail.shape[2])
     width = _BLOCK_ENTRIES // height
     rows, columns = detail.shape[2] // height, detail.shape[3] // width
-    if rows * columns < _MIN_BLOCK_COUNT:
+    if depth * rows * columns < _MIN_BLOCK_COUNT:
         return None
     squares = np.square(detail[:, :, : rows * height, : columns * width]).reshape(
         len(noisy), -1, height, columns * width

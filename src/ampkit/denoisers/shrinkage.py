@@ -10,7 +10,7 @@ from ampkit.backend import checks
 from ampkit.backend.arrays import cast_like, square_magnitude
 from ampkit.backend.types import Array
 from ampkit.denoisers.base import Denoiser, ImageDenoiser
-from ampkit.operators.wavelet import Wavelet
+from ampkit.operators.wavelet import Wavelet, check_spacing
 from ampkit.steps import Batch, SignalSpec, StepTraits
 
 _BIN_COUNT = 96  # Resolution of the threshold search against its cost.
@@ -122,18 +122,26 @@ _get_wavelet = lru_cache(8)(Wavelet)
 
 @dataclass(frozen=True)
 class WaveletShrinkage(ImageDenoiser[None]):
-    """Soft-thresholds each detail subband at `threshold` × σ, or with None at its own level of least estimated risk."""
+    """Soft-thresholds each detail subband at `threshold` × σ, or with None at its own level of least estimated risk.
+
+    `spacing` is the side of a voxel on each spatial axis, as in `operators.Wavelet`.
+    """
 
     wavelet: str = "sym4"
     levels: int | None = None
     threshold: float | None = None
+    spacing: tuple[float, ...] | None = None
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "spacing", check_spacing(self.spacing))
         Wavelet(2, self.wavelet, self.levels)
         checks.check_number("threshold", self.threshold or 0, 0)
 
     def apply(self, noisy: Array, sigma: Array, batch: Batch, state: None) -> tuple[Array, Array]:
-        transform = _get_wavelet(batch.spec.shape, self.wavelet, self.levels, channel_axis=batch.spec.channel_axis)
+        spec = batch.spec
+        transform = _get_wavelet(
+            spec.shape, self.wavelet, self.levels, channel_axis=spec.channel_axis, spacing=self.spacing
+        )
         coarse, *details = np.split(transform.apply(noisy), transform.edges[1:-1], 1)
         bands = [
             (coarse, np.ones_like(coarse.real)),

@@ -1,4 +1,4 @@
-"""Total-variation denoising: exact along a line, and by accelerated dual ascent on an image."""
+"""Total-variation denoising: exact along a line, and by accelerated dual ascent on an image or volume."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,11 +8,12 @@ from scipy.special import softmax
 
 from ampkit.backend import checks
 from ampkit.backend.arrays import compute_row_power
-from ampkit.backend.jit import kernel
+from ampkit.backend.jit import formula, kernel
 from ampkit.backend.threads import parallel_map
 from ampkit.backend.types import Array
 from ampkit.denoisers.base import ImageDenoiser, draw_probes, estimate_divergence
-from ampkit.denoisers.planes import from_planes, get_image_shape, to_planes
+from ampkit.denoisers.planes import from_planes, get_spatial_shape, to_planes
+from ampkit.operators.wavelet import check_spacing
 from ampkit.steps import Batch, SignalSpec, StepTraits
 
 _LINE_STRENGTHS = np.geomspace(0.25, 16, 13)  # Candidates for SURE: resolution against time.
@@ -61,65 +62,86 @@ def denoise_lines(lines: Array, weights: Array) -> tuple[Array, Array]:
 
 
 @kernel
-def _compute_primal(noisy: Array, down: Array, across: Array, image: Array) -> None:
-    for plane in range(len(noisy)):
-        for y in range(noisy.shape[1]):
-            for x in range(noisy.shape[2]):
-                dual = down[plane, y + 1, x] - down[plane, y, x] + across[plane, y, x + 1] - across[plane, y, x]
-                image[plane, y, x] = noisy[plane, y, x] + dual
+def _compute_primal(noisy: Array, duals: Array, scales: Array, volume: Array) -> None:
+    """Add the divergence of `duals`, whose components are those of the last axes, to `noisy`."""
+    plane_count, depth, height, width = noisy.shape
+    for plane in range(plane_count):
+        for z in range(depth):
+            for y in range(height):
+                row = volume[plane, z, y]
+                source = noisy[plane, z, y]
+                across = duals[0, plane, z + 1, y + 1]
+                down = duals[1, plane, z + 1, y + 1, 1:]
+                above = duals[1, plane, z + 1, y, 1:]
+                for x in range(width):
+                    row[x] = source[x] + scales[0] * (across[x + 1] - across[x]) + scales[1] * (down[x] - above[x])
+                if len(scales) == 3:
+                    inward = duals[2, plane, z + 1, y + 1, 1:]
+                    before = duals[2, plane, z, y + 1, 1:]
+                    for x in range(width):
+                        row[x] += scales[2] * (inward[x] - before[x])
+
+
+@formula
+def _ascend_row(dual: Array, row: Array, neighbors: Array, step: float, norm: Array) -> None:
+    for x in range(len(neighbors)):
+        dual[x] += step * (neighbors[x] - row[x])
+        norm[x] += dual[x] * dual[x]
 
 
 @kernel
-def _denoise_image(noisy: Array, weight: float, steps: int) -> Array:
-    """Isotropic total variation, with one gradient norm shared by all planes."""
+def _denoise_volume(noisy: Array, weight: float, scales: Array, step_count: int) -> Array:
+    """Isotropic total variation of `(planes, depth, height, width)`, with one gradient norm shared by all planes.
+
+    `scales` multiply the differences along the width, the height and, unless it is an image, the depth.
+    """
     f = noisy.dtype.type
-    planes, height, width = noisy.shape
+    plane_count, depth, height, width = noisy.shape
     # Dual variables, with a zero border: the current ones, and those extrapolated by momentum.
-    current, extrapolated = (
-        np.zeros((2, planes, height + 1, width + 1), f),
-        np.zeros((2, planes, height + 1, width + 1), f),
-    )
-    image, norm = np.empty_like(noisy), np.empty(width, f)
-    for step in range(steps):
-        _compute_primal(noisy, extrapolated[0], extrapolated[1], image)
-        momentum = f(step / (step + 3))
-        for y in range(height):
-            below = min(y + 1, height - 1)
-            norm[:] = 0
-            for plane in range(planes):
-                down, across, row, next_row = (
-                    extrapolated[0, plane, y + 1],
-                    extrapolated[1, plane, y, 1:],
-                    image[plane, y],
-                    image[plane, below],
-                )
-                for x in range(width - 1):
-                    across[x] += f(0.125) * (row[x + 1] - row[x])
+    current = np.zeros((len(scales), plane_count, depth + 1, height + 1, width + 1), f)
+    extrapolated = np.zeros(current.shape, f)
+    volume = np.empty_like(noisy)
+    norm = np.empty(width, f)
+    steps = scales / f(4 * np.sum(scales**2))
+    for iteration in range(step_count):
+        _compute_primal(noisy, extrapolated, scales, volume)
+        momentum = f(iteration / (iteration + 3))
+        for z in range(depth):
+            for y in range(height):
+                norm[:] = 0
+                for plane in range(plane_count):
+                    row = volume[plane, z, y]
+                    below = volume[plane, z, min(y + 1, height - 1)]
+                    _ascend_row(extrapolated[0, plane, z + 1, y + 1, 1:], row, row[1:], steps[0], norm)
+                    _ascend_row(extrapolated[1, plane, z + 1, y + 1, 1:], row, below, steps[1], norm)
+                    if len(scales) == 3:
+                        behind = volume[plane, min(z + 1, depth - 1), y]
+                        _ascend_row(extrapolated[2, plane, z + 1, y + 1, 1:], row, behind, steps[2], norm)
                 for x in range(width):
-                    down[x] += f(0.125) * (next_row[x] - row[x])
-                    norm[x] += down[x] * down[x] + across[x] * across[x]
-            for x in range(width):
-                norm[x] = f(weight) / max(np.sqrt(norm[x]), f(weight))
-            for plane in range(planes):
-                for dual, previous in (
-                    (extrapolated[0, plane, y + 1], current[0, plane, y + 1]),
-                    (extrapolated[1, plane, y, 1:], current[1, plane, y, 1:]),
-                ):
-                    for x in range(width):
-                        value = dual[x] * norm[x]
-                        dual[x], previous[x] = value + momentum * (value - previous[x]), value
-    _compute_primal(noisy, current[0], current[1], image)
-    return image
+                    norm[x] = f(weight) / max(np.sqrt(norm[x]), f(weight))
+                for axis in range(len(scales)):
+                    for plane in range(plane_count):
+                        dual = extrapolated[axis, plane, z + 1, y + 1, 1:]
+                        previous = current[axis, plane, z + 1, y + 1, 1:]
+                        for x in range(width):
+                            value = dual[x] * norm[x]
+                            dual[x] = value + momentum * (value - previous[x])
+                            previous[x] = value
+    _compute_primal(noisy, current, scales, volume)
+    return volume
 
 
 @dataclass(frozen=True)
 class TotalVariation(ImageDenoiser[Array | None]):
     """Minimises ½‖x - noisy‖² + `strength` σ TV(x).
 
-    None takes the least estimated risk on a line, and 0.62 on an image.
+    Args:
+        strength: None takes the least estimated risk on a line, and 0.62 on an image. On a volume it is lower.
+        spacing: The side of a voxel on each spatial axis, in any unit. A difference is divided by it.
     """
 
     strength: float | None = None
+    spacing: tuple[float, ...] | None = None
 
     @property
     def traits(self) -> StepTraits:
@@ -128,12 +150,14 @@ class TotalVariation(ImageDenoiser[Array | None]):
 
     def __post_init__(self) -> None:
         checks.check_number("strength", 1 if self.strength is None else self.strength, 0, ends="(]")
+        object.__setattr__(self, "spacing", check_spacing(self.spacing))
 
     def check(self, spec: SignalSpec) -> None:
-        get_image_shape(spec, self)
+        get_spatial_shape(spec, self)
+        check_spacing(self.spacing, len(spec.shape) - (spec.channel_axis is not None))
 
     def _create_state(self, batch: Batch) -> Array | None:
-        return draw_probes(batch) if min(get_image_shape(batch.spec, self)) > 1 else None
+        return draw_probes(batch) if len(batch.spec.spatial_axes) > 1 else None
 
     def apply(self, noisy: Array, sigma: Array, batch: Batch, state: Array | None) -> tuple[Array, Array]:
         spec = batch.spec
@@ -141,13 +165,19 @@ class TotalVariation(ImageDenoiser[Array | None]):
         if state is None:
             return self._apply_to_lines(to_planes(noisy, spec), std, spec)
 
+        shape = get_spatial_shape(spec, self)
+        scales = (np.array(shape) > 1) / np.array(self.spacing or 1.0)
+        scales = np.array(scales[::-1] / scales.max(), spec.real_dtype)
+        # White noise has a gradient in proportion to the norm of the scales.
+        strength = self.strength or _IMAGE_STRENGTH * (2 / np.sum(scales**2)) ** 0.5
+
         def denoise(rows: Array) -> Array:
-            stack = to_planes(rows, spec)
-            weights = (self.strength or _IMAGE_STRENGTH) * std * stack.shape[1] ** 0.5
-            images = parallel_map(
-                lambda row: _denoise_image(stack[row], weights[row], _IMAGE_STEP_COUNT), range(len(rows))
+            stack = to_planes(rows, spec).reshape(len(rows), -1, *(1, *shape)[-3:])
+            weights = strength * std * stack.shape[1] ** 0.5
+            volumes = parallel_map(
+                lambda row: _denoise_volume(stack[row], weights[row], scales, _IMAGE_STEP_COUNT), range(len(rows))
             )
-            return from_planes(np.stack(images), spec)
+            return from_planes(np.stack(volumes), spec)
 
         return estimate_divergence(denoise, noisy, sigma, state)
 

@@ -1,5 +1,6 @@
 """An orthogonal wavelet transform for signals of any size."""
 
+from collections.abc import Sequence
 from functools import reduce
 from itertools import pairwise, product
 from math import prod
@@ -24,13 +25,20 @@ class Wavelet(Operator):
         wavelet: The PyWavelets name of an orthogonal wavelet. Any other name raises `ValueError`.
         levels: The number of levels. By default the coarsest subband has a side of 8 to 16.
         channel_axis: An axis of `shape` that is not transformed.
+        spacing: The side of a voxel on each spatial axis. A coarse axis is split only once the others have reached it.
     """
 
     has_orthonormal_rows = True
     is_randomised = False
 
     def __init__(
-        self, shape: Shape | int, wavelet: str = "sym4", levels: int | None = None, *, channel_axis: int | None = None
+        self,
+        shape: Shape | int,
+        wavelet: str = "sym4",
+        levels: int | None = None,
+        *,
+        channel_axis: int | None = None,
+        spacing: Sequence[float] | None = None,
     ) -> None:
         shape = checks.check_shape("shape", shape)
         super().__init__(shape, prod(shape), channel_axis)
@@ -42,10 +50,15 @@ class Wavelet(Operator):
         # Each level: the axes it splits, and the shape it starts from.
         self._levels: list[tuple[list[int], Shape]] = []
         self._bands: list[Shape] = []
+        spatial_axes = [axis for axis in range(len(shape)) if axis != self.channel_axis]
+        voxel_sides = np.ones(len(shape))
+        voxel_sides[spatial_axes] = check_spacing(spacing, len(spatial_axes)) or 1
         for _ in range(levels):
-            axes = [axis for axis, length in enumerate(shape) if axis != self.channel_axis and length > 1]
+            axes = [axis for axis in spatial_axes if shape[axis] > 1]
             if not axes:
                 break
+            axes = [axis for axis in axes if voxel_sides[axis] < 2 * voxel_sides[axes].min()]
+            voxel_sides[axes] *= 2
             self._levels.append((axes, shape))
             sides = [((n + 1) // 2, n // 2) if axis in axes else (n,) for axis, n in enumerate(shape)]
             shape, *details = product(*sides)
@@ -61,10 +74,12 @@ class Wavelet(Operator):
         multi_index = np.unravel_index(frequencies, self.signal_shape)
         taps = np.array(pywt.Wavelet(self.wavelet).dec_lo)
         coarse, details = np.ones(len(frequencies)), list[Array]()
-        for level, (axes, _) in enumerate(self._levels):
+        strides = [1] * len(self.signal_shape)
+        for axes, _ in self._levels:
             parts = [coarse]
             for axis in axes:
-                phases = np.outer(np.fft.fftfreq(self.signal_shape[axis]) * 2**level, np.arange(len(taps)))
+                phases = np.outer(np.fft.fftfreq(self.signal_shape[axis]) * strides[axis], np.arange(len(taps)))
+                strides[axis] *= 2
                 low = (np.abs(np.exp(2j * np.pi * phases) @ taps) ** 2 / 2).clip(0, 1)[multi_index[axis]]
                 parts = [half for part in parts for half in (part * low, part * (1 - low))]
             coarse, details = parts[0], parts[1:] + details
@@ -112,6 +127,15 @@ class Wavelet(Operator):
     def signal_variance(self, variance: Array) -> Array:
         """Each entry's variance from the coefficients', each spread over its block. Exact for Haar's wavelet."""
         return self._merge_bands(variance, True)
+
+
+def check_spacing(spacing: Sequence[float] | None, axis_count: int | None = None) -> tuple[float, ...] | None:
+    """Validate a voxel's sides, and their number if `axis_count` is given."""
+    if spacing is None:
+        return None
+    if np.ndim(spacing) != 1 or axis_count not in (None, len(spacing)):
+        raise ValueError(f"spacing must have one length for each of {axis_count or 'the'} spatial axes, got {spacing}")
+    return tuple(checks.check_number("spacing", side, 0, ends="()") for side in spacing)
 
 
 def _analyze(x: Array, wavelet: str) -> tuple[Array, Array]:
