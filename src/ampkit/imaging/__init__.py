@@ -7,10 +7,11 @@ the slices first.
 
 from ampkit.imaging.camera import deconvolve, denoise, inpaint
 from ampkit.imaging.coils import estimate_coil_maps
-from ampkit.imaging.ct import reconstruct_ct
+from ampkit.imaging.ct import preview_ct, reconstruct_ct
 from ampkit.imaging.mri import reconstruct_mri
 from ampkit.imaging.optics import compute_psf
-from ampkit.imaging.sinograms import compute_line_integrals, estimate_rotation_center
+from ampkit.imaging.rotation import estimate_rotation_axis, estimate_rotation_center
+from ampkit.imaging.sinograms import compute_line_integrals
 
 __all__ = [
     "compute_line_integrals",
@@ -18,8 +19,10 @@ __all__ = [
     "deconvolve",
     "denoise",
     "estimate_coil_maps",
+    "estimate_rotation_axis",
     "estimate_rotation_center",
     "inpaint",
+    "preview_ct",
     "reconstruct_ct",
     "reconstruct_mri",
 ]

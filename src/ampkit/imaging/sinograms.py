@@ -1,24 +1,32 @@
-"""Sinogram preprocessing: flat and dark fields, unusable measurements, and the centre of rotation."""
+"""Sinogram preprocessing: flat and dark fields, unusable measurements, and the region that the views bound."""
 
-from typing import Any
+from math import ceil
+from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import interpolate, ndimage, optimize
 
 from ampkit.backend import checks
 from ampkit.backend.devices import get_device
 from ampkit.backend.types import Array, Shape
-from ampkit.imaging.defects import estimate_noise_std
-from ampkit.imaging.slices import broadcast_argument
-from ampkit.operators.radon import FanBeam, check_angles, compute_fan_angles
+from ampkit.imaging.slices import UnusableSliceError, broadcast_argument
+from ampkit.imaging.stripes import Stripes, estimate_stripes
+from ampkit.operators.beams import FanBeam, check_angles, compute_edge_lines, find_bounded_pixels
 
+AIR_LEVEL = 0.03  # Values below this fraction of the peak are air.
 _MIN_RELATIVE_GAIN = 0.02  # A detector element whose flat field is below this fraction of the median is dead.
 _TRUNCATION_LEVEL = 0.1  # Edge values above this fraction of the peak mean that the object overfills the detector.
-_AIR_LEVEL = 0.03  # Values below this fraction of the peak are air, whose drift would bias a centroid.
-_MAX_MATCHED_STEP = np.radians(1.5)  # Between sparser views, interpolation biases the match of opposite rays.
-_CENTER_RESOLUTION = 0.25  # In pixels. An estimate this close to the detector's middle is not told apart from it.
-_MAX_MISMATCH = 0.3  # On a scale where unrelated rays give 1. Above it, the best match is no match.
-_MAX_MATCHED_VIEW_COUNT = 32  # More views make the match of opposite rays more precise, and slower.
+# The grid's side over the detector's when the object overfills it. Larger leaves less of a bright rim, and is slower.
+_TRUNCATED_GRID_FACTOR = 1.4
+_MAX_OVERHANG = 0.02  # Of the field of view's area. An object that only touches the detector's edge is confined to it.
+_MAX_LINE_INTEGRAL = 20.0  # No detector measures a transmission below exp(-20).
+
+
+class PreparedSlice(NamedTuple):
+    """One detector row's `(views, detectors)` data, before the image is known."""
+
+    views: Array  # Corrected for `stripes`, and interpolated where `is_valid` is False.
+    is_valid: Array
+    stripes: Stripes
 
 
 def compute_line_integrals(counts: Any, flat: Any, dark: Any = None) -> Array:
@@ -42,83 +50,133 @@ def compute_line_integrals(counts: Any, flat: Any, dark: Any = None) -> Array:
     return get_device(counts).convert(integrals.astype(values.dtype, copy=False))
 
 
-def estimate_rotation_center(sinogram: Any, angles: Any, geometry: FanBeam | None = None) -> float:
-    """Return the detector position of the rotation axis, or `detectors // 2` if the data do not contradict that.
-
-    Dense views over at least half a turn are matched with their opposites. Otherwise the estimate comes from the
-    object's centroid, which traces a sinusoid about the axis if the object is inside the field of view.
-
-    Args:
-        sinogram: `(views, detectors)` line integrals. Slices along any stack axes are averaged.
-        angles: `(views,)` angles in radians.
-        geometry: A `FanBeam`, or None for parallel beams.
-
-    Raises:
-        ValueError: If `angles` does not match the views, or looks like degrees.
-    """
-    values, angles = check_sinogram(sinogram, angles)
-    slices = values.reshape(-1, *values.shape[-2:])
-    views = np.zeros(slices.shape[1:])
-    for projections in slices:
-        views += fill_invalid(projections, find_valid_measurements(projections)) / len(slices)
-    middle = views.shape[1] // 2
-    if not (peak := abs(views).max()):
-        return float(middle)
-    gaps = np.diff(np.sort(angles % (2 * np.pi)), append=(angles % (2 * np.pi)).min() + 2 * np.pi)
-    # A fan beam's centroids are symmetric about the axis only over a full turn.
-    has_centroids = not is_truncated(views) and (geometry is None or gaps.max() < np.pi / 3)
-    center, error = 0.0, np.inf
-    if np.median(gaps) < _MAX_MATCHED_STEP or not has_centroids:
-        center, error = _match_opposite_rays(views / peak, angles, geometry)
-    if error > _CENTER_RESOLUTION and has_centroids:
-        center, error = _fit_centroids(views / peak, angles, 1 if geometry is None else 2)
-    is_significant = abs(center - middle) > max(_CENTER_RESOLUTION, 3 * error)
-    return float(center if is_significant and 0 <= center <= views.shape[1] - 1 else middle)
-
-
-def check_sinogram(sinogram: Any, angles: Any) -> tuple[Array, Array]:
-    """Validate `(..., views, detectors)` data, which may hold NaN, and its `(views,)` angles."""
-    values, angles = _check_real("sinogram", sinogram), check_angles(angles)
+def check_sinogram(sinogram: Any, angles: Any, flat: Any = None, dark: Any = None) -> tuple[Array, Array]:
+    """Return validated `(..., views, detectors)` line integrals, which may hold NaN, and their `(views,)` angles."""
+    values = _check_real("sinogram", sinogram)
+    angles = check_angles(angles)
     if len(angles) != values.shape[-2]:
+        hint = ", so it may be transposed" if len(angles) == values.shape[-1] else ""
         raise ValueError(
             f"angles must have one entry for each of the {values.shape[-2]} views, got {len(angles)}: "
-            f"sinogram is (views, detectors) and has shape {values.shape}"
+            f"sinogram is (views, detectors) and has shape {values.shape}{hint}"
+        )
+    if flat is not None:
+        return compute_line_integrals(values, flat, dark), angles
+    if dark is not None:
+        raise ValueError("dark must come with flat, got flat=None")
+    slices = (values[index] for index in np.ndindex(values.shape[:-2]))
+    views = max(slices, key=lambda views: np.ptp(np.nan_to_num(views[:: len(views) // 8 + 1], posinf=0, neginf=0)))
+    if np.isfinite(views).any() and _is_intensity(fill_invalid(views, np.isfinite(views))):
+        raise ValueError(
+            f"sinogram must be line integrals, which are 0 in air, but its values from {np.nanmin(views):g} to "
+            f"{np.nanmax(views):g} look like counts or transmissions: pass the reading with no object as flat"
         )
     return values, angles
+
+
+def prepare_slice(sinogram: Array, angles: Array, center: float | None = None) -> PreparedSlice:
+    """Find a `(views, detectors)` sinogram's unusable measurements and stripes, and correct for both."""
+    is_valid = find_valid_measurements(sinogram)
+    stripes = estimate_stripes(fill_invalid(sinogram, is_valid), angles, center)
+    stripes = stripes._replace(gains=stripes.gains * is_valid.any(0))
+    is_valid &= ~stripes.is_dead
+    return PreparedSlice(fill_invalid(stripes.correct(sinogram), is_valid), is_valid, stripes)
 
 
 def find_valid_measurements(sinogram: Array) -> Array:
     """False where a `(views, detectors)` sinogram is not finite, is clipped, or comes from a stuck element."""
     is_valid: Array = np.isfinite(sinogram)
     if not is_valid.any():
-        raise ValueError("sinogram must have a finite measurement in every slice, got only NaN or zero counts")
+        raise UnusableSliceError("sinogram must have a finite measurement, got only NaN or zero counts")
     # Zero counts that were clipped before the logarithm share one value, far above all the others.
     values = sinogram[is_valid]
     others = values[values < values.max()]
     if len(others) > len(values) / 2 and np.ptp(others) > 0 and values.max() - others.max() > np.ptp(others) / 2:
         is_valid &= sinogram < values.max()
     views = fill_invalid(sinogram, is_valid)
-    smooth = ndimage.median_filter(views, (1, 9), mode="mirror")
-    threshold = max(6 * estimate_noise_std(views), _AIR_LEVEL * np.ptp(smooth))
-    is_stuck = (np.ptp(views, 0) == 0) & (np.ptp(smooth, 0) > 0) & (abs(views - smooth).max(0) > threshold)
-    is_valid[:, is_stuck] = False
+    constant_columns = np.flatnonzero(np.ptp(views, 0) == 0)
+    if len(constant_columns):
+        windows = np.lib.stride_tricks.sliding_window_view(np.pad(views, ((0, 0), (4, 4)), "reflect"), 9, 1)
+        smooth = np.median(windows[:, constant_columns], -1)
+        threshold = max(6 * estimate_noise_std(views), AIR_LEVEL * np.ptp(views))
+        is_stuck = (np.ptp(smooth, 0) > 0) & (abs(views[:, constant_columns] - smooth).max(0) > threshold)
+        is_valid[:, constant_columns[is_stuck]] = False
     return is_valid
 
 
 def fill_invalid(sinogram: Array, is_valid: Array) -> Array:
     """A copy with invalid measurements interpolated along the detector, or taken from the nearest valid view."""
-    views, positions = np.array(sinogram), np.arange(sinogram.shape[1])
+    views = np.array(sinogram)
+    positions = np.arange(sinogram.shape[1])
+    usable = np.flatnonzero(is_valid.any(1))
     for index in np.flatnonzero(~is_valid.all(1)):
-        usable = np.flatnonzero(is_valid.any(1))
         source = usable[abs(usable - index).argmin()]
         views[index] = np.interp(positions, positions[is_valid[source]], sinogram[source, is_valid[source]])
     return views
 
 
-def is_truncated(views: Array) -> bool:
-    """Whether the object extends past the detector in some of these finite `(views, detectors)` projections."""
-    edges = np.maximum(views[:, :2].mean(1), views[:, -2:].mean(1))
-    return bool(np.quantile(edges, 0.9) > max(_TRUNCATION_LEVEL * views.max(), 3 * estimate_noise_std(views)))
+def estimate_noise_std(views: Array) -> float:
+    """A robust estimate of white noise's standard deviation, from second differences along the detector."""
+    if views.shape[-1] <= 2:
+        return 0.0
+    rows = views.reshape(-1, views.shape[-1])
+    return float(np.median(abs(np.diff(rows[:: len(rows) // 64 + 1], 2))) / (0.6745 * 6**0.5))
+
+
+def find_truncated_edges(views: Array) -> Array:
+    """Whether the object extends past each end of the detector, `(views, 2)`, in finite `(..., views, detectors)`."""
+    edges = np.stack([views[..., :2].mean(-1), views[..., -2:].mean(-1)], -1)
+    noise_factor = max(3, np.sqrt(np.log(edges.size)) + 1)  # The largest of this many edges' noise stays below it.
+    threshold = max(_TRUNCATION_LEVEL * views.max(), noise_factor * estimate_noise_std(views))
+    return (edges > threshold).reshape(-1, *edges.shape[-2:]).any(0)
+
+
+def find_support(views: Array, angles: Array, center: Any, geometry: FanBeam | None, min_side: int = 1) -> Array:
+    """The square mask of the pixels that may hold the object, on the smallest grid about the axis that holds them.
+
+    Wherever an end of the detector reads air, the object lies within that ray. Where no ray bounds the object, the grid
+    does, and then its side is at least `min_side`. `center` may have one value for each slice of `views`.
+    """
+    detector_count = views.shape[-1]
+    is_truncated = find_truncated_edges(views)
+    left_angles, left_distances = compute_edge_lines(angles, np.max(center), detector_count, geometry)
+    right_angles, right_distances = compute_edge_lines(angles, np.min(center), detector_count, geometry)
+    line_angles = np.column_stack([left_angles[:, 0], right_angles[:, 1]])
+    distances = np.column_stack([left_distances[:, 0], right_distances[:, 1]])
+    side = max(ceil(2 * distances.max() * _TRUNCATED_GRID_FACTOR), min_side) | 1
+    support = find_bounded_pixels(side, line_angles[~is_truncated], distances[~is_truncated])
+    seen = find_bounded_pixels(side, line_angles.ravel(), distances.ravel())
+    if support.sum() < (1 + _MAX_OVERHANG) * seen.sum():
+        support = seen
+    # Pixels `-side // 2` to `(side - 1) // 2` from the axis must hold every offset in use.
+    offsets = np.flatnonzero(support.any(0) | support.any(1)) - side // 2
+    tight_side = max(-2 * offsets.min(initial=0), 2 * offsets.max(initial=0) + 1)
+    if geometry is not None:
+        tight_side = min(tight_side, int(2**0.5 * geometry.orbit_radius))
+    return resize_images(support, int(tight_side))
+
+
+def resize_images(images: Array, side: int, fill_value: float = 0) -> Array:
+    """Crop or pad the last two axes, keeping the rotation axis at pixel `side // 2`."""
+    start = images.shape[-1] // 2 - side // 2
+    if side <= images.shape[-1]:
+        return images[..., start : start + side, start : start + side]
+    widths = (-start, side - images.shape[-1] + start)
+    return np.pad(images, [(0, 0)] * (images.ndim - 2) + [widths] * 2, constant_values=fill_value)
+
+
+def _is_intensity(views: Array) -> bool:
+    """Whether finite `(views, detectors)` readings are counts or transmissions, and so no line integrals."""
+    if np.quantile(views, 0.05) > _MAX_LINE_INTEGRAL and np.ptp(views) > 0 and np.array_equal(views, views.round()):
+        return True
+    # Air is then the brightest band of elements, lies to one side, and is the same in every view.
+    bands = np.array([band.mean(1) for band in np.array_split(views, min(16, views.shape[1]), 1)])
+    levels = bands.mean(1)
+    air = levels.argmax()
+    contrast = levels[air] - np.median(levels[len(levels) // 4 : len(levels) * 3 // 4 + 1])
+    is_steady = bands[air].std() < 0.25 * contrast and max(levels[0], levels[-1]) > levels[air] - contrast / 2
+    is_transmission = abs(levels[air] - 1) < 0.15
+    return bool(is_steady and (is_transmission or levels[air] > _MAX_LINE_INTEGRAL))
 
 
 def _check_real(name: str, values: Any) -> Array:
@@ -132,61 +190,3 @@ def _average_frames(name: str, frames: Any, shape: Shape) -> Array:
     values = checks.check_array(name, frames, finite=False)
     means = values.mean(-2, keepdims=True) if values.ndim > 1 else values
     return broadcast_argument(name, means, (*shape[:-2], 1, shape[-1]))
-
-
-def _fit_centroids(views: Array, angles: Array, harmonic_count: int) -> tuple[float, float]:
-    """The constant term of a trigonometric fit to the views' centroids, and its standard error."""
-    smooth = ndimage.gaussian_filter1d(views, 2)
-    is_object = smooth > max(_AIR_LEVEL * smooth.max(), 2 * estimate_noise_std(views))
-    # Everything between the object's two outer edges counts, with a margin for their tails.
-    is_inside = np.maximum.accumulate(is_object, 1) & np.maximum.accumulate(is_object[:, ::-1], 1)[:, ::-1]
-    is_inside = ndimage.maximum_filter1d(is_inside, 5)
-    weights = (views - (0 if is_inside.all() else np.median(views[~is_inside]))) * is_inside
-    masses = weights.sum(1)
-    phases = np.outer(angles, np.arange(1, harmonic_count + 1))
-    design = np.column_stack([np.ones(len(angles)), np.cos(phases), np.sin(phases)])
-    if (masses <= 0).any() or len(design) <= design.shape[1] or np.linalg.matrix_rank(design) < design.shape[1]:
-        return 0.0, np.inf
-    centroids, inverse = weights @ np.arange(views.shape[1]) / masses, np.linalg.pinv(design)
-    residual = centroids - design @ (inverse @ centroids)
-    error = np.linalg.norm(residual) * np.linalg.norm(inverse[0]) / (len(design) - design.shape[1]) ** 0.5
-    return float(inverse[0] @ centroids), float(error)
-
-
-def _match_opposite_rays(views: Array, angles: Array, geometry: FanBeam | None) -> tuple[float, float]:
-    """The centre at which rays agree best with their opposites, and a rough standard error."""
-    angles, indices = np.unique(angles, return_index=True)
-    if len(angles) < 3:
-        return 0.0, np.inf
-    views, positions = ndimage.gaussian_filter1d(views[indices], 1.0), np.arange(views.shape[1], dtype=float)
-    interpolator = interpolate.RegularGridInterpolator((angles, positions), views, bounds_error=False, fill_value=None)
-    step = float(np.median(np.diff(angles)))
-    # A half turn ends one step before the view opposite its first, so one step is extrapolated.
-    last_angle = angles[-1] + 1.01 * step
-    largest_fan_angle = compute_fan_angles(positions[-1:] / 2, geometry)[0]
-    rows = np.flatnonzero(angles + np.pi - 2 * largest_fan_angle <= last_angle)
-    if not len(rows):
-        return 0.0, np.inf
-    rows = rows[:: len(rows) // _MAX_MATCHED_VIEW_COUNT + 1]
-    floor = 1e-4 * views[rows].var() + 1e-12  # Air matches air at any centre, and must not count as a match.
-
-    def compute_mismatch(center: float) -> float:
-        opposite_angles = angles[rows, None] + np.pi - 2 * compute_fan_angles(positions - center, geometry)
-        opposite_positions = np.broadcast_to(2 * center - positions, opposite_angles.shape)
-        is_measured = (
-            (opposite_angles <= last_angle) & (opposite_positions >= 0) & (opposite_positions <= positions[-1])
-        )
-        if np.count_nonzero(is_measured) < len(positions) / 8:
-            return 1.0
-        first = views[rows][is_measured]
-        second = interpolator((opposite_angles[is_measured], opposite_positions[is_measured]))
-        return float((np.mean((first - second) ** 2) + floor) / (first.var() + second.var() + floor))
-
-    candidates, spacing = np.linspace(0.1 * positions[-1], 0.9 * positions[-1], 101, retstep=True)
-    best = min(candidates, key=compute_mismatch)
-    found = optimize.minimize_scalar(compute_mismatch, bounds=(best - spacing, best + spacing), options={"xatol": 0.01})
-    if found.fun > _MAX_MISMATCH:
-        return 0.0, np.inf
-    # The error is a fraction of the shift that would double the mismatch.
-    curvature = (compute_mismatch(found.x - 1) + compute_mismatch(found.x + 1)) / 2 - found.fun
-    return float(found.x), float(np.sqrt(found.fun / curvature / len(rows)) / 4) if curvature > 0 else np.inf
