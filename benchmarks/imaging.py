@@ -1,9 +1,8 @@
-"""Images behind real operators: cameras, MRI and CT."""
+"""Images behind real operators: cameras and MRI."""
 
 from functools import partial
 
 import numpy as np
-import scipy
 from harness import make_row, run_in_subprocess, run_sections, time_call, time_reference_product
 from imaging_problems import build_problems
 
@@ -24,10 +23,8 @@ RECORDED_PEERS = {
     "block-25": {"ISTA-Net+ (published)": 32.48, "DP-DUN (published)": 34.75},
     "radial-20": {"ISTA-Net+ (published)": 38.78, "HiTDUN (published)": 39.27},
     "mri-4x": {"SigPy": 31.98},
-    "ct-20": {"total variation": 31.9, "back-projection": 16.7},
 }
 SIGPY_WEIGHTS = (1e-3, 3e-3, 1e-2)  # For k-space scaled so that the zero-filled image peaks at one.
-TOTAL_VARIATION_WEIGHTS = (0.03, 0.1, 0.3)
 
 
 def evaluate_protocols(options, names, **recover_options):
@@ -65,7 +62,7 @@ def benchmark_compressive(options):
 
 
 def benchmark_scanners(options):
-    yield from evaluate_protocols(options, ["mri-4x", "ct-20", "radial-20"])
+    yield from evaluate_protocols(options, ["mri-4x", "radial-20"])
 
 
 def benchmark_denoisers(options):
@@ -98,41 +95,6 @@ def time_sigpy(problem):
     return psnr, calibration_seconds + seconds
 
 
-def build_sparse_projector(size, angles):
-    """Parallel-beam line integrals in scikit-image's geometry, from four sub-pixels with linear interpolation."""
-    rows, columns = np.mgrid[:size, :size].reshape(2, -1) - size // 2
-    views = []
-    for angle in angles:
-        view = scipy.sparse.csr_array((size + 2, size * size), dtype=np.float32)
-        for row_offset, column_offset in ((-0.25, -0.25), (-0.25, 0.25), (0.25, -0.25), (0.25, 0.25)):
-            position = (columns + column_offset) * np.cos(angle) - (rows + row_offset) * np.sin(angle) + size // 2 + 1
-            left = np.floor(position).astype(int)
-            for index, weight in ((left, left + 1 - position), (left + 1, position - left)):
-                entries = (weight.astype(np.float32) / 4, (index.clip(0, size + 1), np.arange(size * size)))
-                view = view + scipy.sparse.csr_array(entries, view.shape)
-        views.append(view[1:-1])
-    return scipy.sparse.vstack(views, "csr")
-
-
-def solve_total_variation(projector, sinogram, weight, iteration_count=1000):
-    """Minimise ‖A x - y‖² / 2 + weight TV(x) over x ≥ 0, by the primal-dual method of Chambolle and Pock."""
-    size = sinogram.shape[1]
-    norm = np.sqrt(sinogram.size)  # Just above the projector's norm.
-    matrix, y = (projector * (8**0.5 / norm)).astype(np.float32), sinogram.ravel() * 8**0.5 / norm
-    weight, step = weight * 8 / norm**2, 0.24
-    image, data_dual, dual = np.zeros((size, size)), np.zeros(len(y)), np.zeros((2, size, size))
-    extrapolated = image
-    for _ in range(iteration_count):
-        data_dual = (data_dual + step * (matrix @ extrapolated.ravel() - y)) / (1 + step)
-        dual[0, :-1] += step * np.diff(extrapolated, axis=0)
-        dual[1, :, :-1] += step * np.diff(extrapolated, axis=1)
-        dual /= np.maximum(1, np.hypot(*dual) / weight)
-        divergence = np.diff(dual[0], axis=0, prepend=0) + np.diff(dual[1], axis=1, prepend=0)
-        update = np.maximum(image - step * ((matrix.T @ data_dual).reshape(size, size) - divergence), 0)
-        image, extrapolated = update, 2 * update - image
-    return image
-
-
 def benchmark_speed(options):
     problems = build_problems(options.data, "mri-4x")
     peer_psnr, peer_seconds = np.transpose([time_sigpy(problem) for problem in problems])
@@ -140,14 +102,6 @@ def benchmark_speed(options):
     peer = f"SigPy's ESPIRiT and L1-wavelet ({peer_psnr.mean():.2f} dB)"
     yield make_row("mri-4x: time for each slice", seconds, {peer: peer_seconds}, unit=" s")
     yield make_row("mri-4x: time over SigPy's", seconds.sum() / peer_seconds.sum(), digits=2)
-
-    (problem,) = build_problems(options.data, "ct-20")
-    sinogram, angles = problem.peer_inputs["sinogram"], problem.peer_inputs["angles"]
-    run_peer = partial(solve_total_variation, build_sparse_projector(sinogram.shape[1], angles), sinogram)
-    peer_psnr, peer_seconds = tune_peer(problem, run_peer, TOTAL_VARIATION_WEIGHTS)
-    seconds = time_call(problem.run_ampkit, 1)[1]
-    yield make_row("ct-20: time", seconds, {f"total variation ({peer_psnr:.2f} dB)": peer_seconds}, unit=" s")
-    yield make_row("ct-20: time over total variation's", seconds / peer_seconds, digits=2)
 
     for name in ("deblur-periodic", "deblur-open"):
         seconds = time_call(build_problems(options.data, name)[0].run_ampkit, 2)[1]
@@ -163,12 +117,6 @@ def prepare_photograph(side):
     noisy = clean + 20 * rng.standard_normal(clean.shape, np.float32)
     return lambda: ampkit.imaging.denoise(noisy, channel_axis=-1)
 
-def prepare_ct(side):
-    angles, phantom = np.arange(720) * np.pi / 720, skimage.data.shepp_logan_phantom()
-    y = ampkit.operators.Radon(side, angles).forward(skimage.transform.resize(phantom, (side, side))).reshape(720, side)
-    noisy = y + 0.005 * y.max() * rng.standard_normal(y.shape)
-    return lambda: ampkit.imaging.reconstruct_ct(noisy, angles)
-
 for side in (64, 256, {side}):
     run = prepare_{job}(side)
     start = time.perf_counter()
@@ -179,7 +127,7 @@ for side in (64, 256, {side}):
 
 def benchmark_scaling(options):
     photographs = [(f"denoising {side}² colour", "photograph", side) for side in (1536, 4096)]
-    for label, job, side in (("CT, 512² with 720 views", "ct", 512), *photographs):
+    for label, job, side in photographs:
         *_, small, large, memory = run_in_subprocess(SCALING_SCRIPT.format(job=job, side=side), options.threads)
         yield make_row(f"{label}: time", large * side**2, unit=" s")
         yield make_row(f"{label}: time per pixel over that at 256²", large / small, digits=2)

@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import h5py
 import numpy as np
 import scipy
 import skimage
@@ -126,23 +125,6 @@ def iterate_kspaces(data: Path) -> Iterator[np.ndarray]:
     yield np.load(data / "mri/mprage.npy")
 
 
-def build_tooth_problem(data: Path, view_count: int, center: float = 295.9, binning: int = 3) -> Problem:
-    """A synchrotron scan, centred and binned. The reference is filtered back-projection of all its views."""
-    with h5py.File(data / "ct/tooth.h5") as file:
-        counts, dark, flat = (file[f"exchange/{name}"][:, 0] for name in ("data", "data_dark", "data_white"))
-        angles = np.radians(file["exchange/theta"][()])
-    sinogram = -np.log((counts - dark.mean(0)) / (flat.mean(0) - dark.mean(0)))
-    size = int(2 * min(center, sinogram.shape[1] - 1 - center) / binning) // 2 * 2 - 1
-    positions = center + np.arange(size * binning) - (size * binning - 1) / 2
-    centered = np.array([np.interp(positions, np.arange(len(view)), view) for view in sinogram])
-    binned = centered.reshape(len(sinogram), size, binning).mean(2)
-    reference = skimage.transform.iradon(binned.T, np.degrees(angles))
-    region = np.hypot(*(np.mgrid[:size, :size] - size // 2)) < size // 2 - 1
-    indices = np.linspace(0, len(angles), view_count, endpoint=False).astype(int)
-    inputs = {"sinogram": binned[indices], "angles": angles[indices]}
-    return Problem(reference, partial(imaging.reconstruct_ct, **inputs), region, inputs)
-
-
 def build_problems(data: Path, name: str) -> list[Problem]:
     """The problems of the benchmark `name`, whose figure is the mean PSNR over them."""
     photos, kernels = load_images(data, "test", 7), list(np.load(data / "operators/levin_kernels.npz").values())
@@ -164,6 +146,5 @@ def build_problems(data: Path, name: str) -> list[Problem]:
         "inpaint-20": lambda: [build_mask_problem(x, rng.random(x.shape) < 0.2) for x in photos],
         "denoise-25": lambda: [Problem(x, partial(imaging.denoise, add_noise(x, 25 / 255))) for x in photos],
         "mri-4x": lambda: list(map(build_mri_problem, iterate_kspaces(data))),
-        "ct-20": lambda: [build_tooth_problem(data, 20)],
     }
     return builders[name]()
