@@ -9,6 +9,7 @@ from scipy.sparse.linalg import LinearOperator
 
 from ampkit import operators
 from ampkit.operators.base import Scaled
+from ampkit.operators.stacked import Stacked
 from ampkit.operators.weighted import RowWeighted
 
 
@@ -31,6 +32,11 @@ def build_operators():
     yield operators.Blockwise(draw_complex(rng, 5, 4), (3, 5, 2), (2, 2), channel_axis=-1)
     yield from (operators.Sense(maps, mask) for mask in (None, rng.random((7, 6)) < 0.5, [1, 0, 1, 1, 0, 0]))
     yield operators.Sense(maps, coordinates=coordinates)
+    two_sets = operators.Sense(
+        draw_complex(rng, 2, 3, 4, 3), [1, 0, 1], has_sets=True, phase=np.exp(1j * rng.random((2, 4, 3)))
+    )
+    yield from (two_sets, two_sets.replace_sampling(coordinates=coordinates))
+    yield Stacked([two_sets, two_sets.replace_sampling([0, 1, 0])])
     yield operators.NonuniformFourier((7, 6), coordinates)
     yield operators.Radon(9, np.arange(8) * np.pi / 8)
     yield operators.Radon(8, rng.uniform(0, 6, 5), 4.3, operators.FanBeam(20, 40, 2), detector_count=11)

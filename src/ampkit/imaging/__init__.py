@@ -8,7 +8,7 @@ the slices first.
 from ampkit.imaging.camera import deconvolve, denoise, inpaint
 from ampkit.imaging.coils import estimate_coil_maps
 from ampkit.imaging.ct import preview_ct, reconstruct_ct
-from ampkit.imaging.mri import reconstruct_mri
+from ampkit.imaging.mri import preview_mri, reconstruct_mri
 from ampkit.imaging.optics import compute_psf
 from ampkit.imaging.rotation import estimate_rotation_axis, estimate_rotation_center
 from ampkit.imaging.sinograms import compute_line_integrals
@@ -23,6 +23,7 @@ __all__ = [
     "estimate_rotation_center",
     "inpaint",
     "preview_ct",
+    "preview_mri",
     "reconstruct_ct",
     "reconstruct_mri",
 ]

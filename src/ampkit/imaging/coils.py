@@ -1,31 +1,60 @@
-"""Coil calibration for MRI: sensitivity maps, compression and noise covariance."""
+"""Coil calibration for MRI: compression, noise covariance, sensitivity maps and the object's support."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
-from scipy import fft, interpolate, linalg, ndimage
+from scipy import fft, ndimage
 
-from ampkit.backend import checks
 from ampkit.backend.arrays import square_magnitude
 from ampkit.backend.devices import get_device
-from ampkit.backend.types import Array, Shape
-from ampkit.operators import NonuniformFourier
+from ampkit.backend.types import Array
+from ampkit.imaging import espirit
+from ampkit.imaging.kspace import Plane, check_cartesian_scan
+from ampkit.operators import Sense
 
-CALIBRATION_SIDE = 24  # The most k-space lines that calibrate the maps. More add little, since maps are smooth.
-MIN_CALIBRATION_SIDE = 6
-_KERNEL_SIDE = 6
-_SINGULAR_VALUE_THRESHOLD = 0.02  # Relative to the largest. Lower keeps more noise; higher loses faint regions.
-# In noisy data every singular value passes that threshold, so the rank is also limited, in units of kernel size.
-_MAX_RANK_FACTOR = 3.0
-# A pixel is air if its eigenvalue and its fraction of the low-resolution image's peak are both below these. Higher
-# values unfold better, and crop faint tissue.
+# A pixel is air if its eigenvalue and its fraction of the low-resolution image's peak are both below these, and the
+# residual shows nothing there. Higher values unfold better, and leave more to the residual.
 _MIN_SUPPORT_EIGENVALUE, _MAX_AIR_LEVEL = 0.95, 0.02
-_EIGEN_GRID_SIDE = 48  # The maps are computed on this grid and interpolated. The cost grows with its square.
+_MIN_SECOND_EIGENVALUE = 0.75  # Where a second set of maps applies.
+_DETECTION_THRESHOLD = 5.0  # In medians of the residual's image, which Rayleigh noise exceeds once in 3e7 pixels.
 _MAX_DISCARDED_ENERGY = 1e-3  # The fraction that coil compression may drop.
 _MIN_VIRTUAL_COIL_COUNT, _MAX_VIRTUAL_COIL_COUNT = 8, 16  # Time grows with the count, and so does acceleration.
 _NOISE_PIXEL_FRACTION = 0.1  # The quietest pixels, from which the noise covariance is estimated.
 _MIN_NOISE_EIGENVALUE = 0.1  # Relative to the mean. It bounds the gain of whitening when the estimate is poor.
+
+
+class CoilStatistics(NamedTuple):
+    """What the planes of a volume or series share."""
+
+    reference: Array  # (coils,): the strongest combination of coils. The image's phase is relative to it.
+    noise_covariance: Array  # (coils, coils)
+
+
+class CoilModel(NamedTuple):
+    """`mixing @ samples` measures the sum over the sets of `maps * support * image`."""
+
+    mixing: Array  # (virtual coils, coils): compresses and whitens.
+    maps: Array  # (sets, virtual coils, *shape)
+    support: Array  # (sets, *shape)
+    phase: Array  # Of each set's image at low resolution. The operator's signal lacks it, so it is nearly real.
+
+    def build_operator(self, plane: Plane) -> Sense:
+        maps = self.maps * self.support[:, None]
+        sets = slice(None) if len(maps) > 1 else 0
+        return Sense(maps[sets], plane.mask, plane.coordinates, has_sets=len(maps) > 1, phase=self.phase[sets])
+
+    def mix_samples(self, plane: Plane) -> Array:
+        return (self.mixing.astype(plane.samples.dtype) @ plane.samples).ravel()
+
+    def pad_sets(self, set_count: int) -> CoilModel:
+        """Append sets that measure nothing, so that all planes of a volume have as many."""
+        if set_count == len(self.maps):
+            return self
+        indices = np.arange(set_count).clip(max=len(self.maps) - 1)
+        support = self.support[indices]
+        support[len(self.maps) :] = False
+        return CoilModel(self.mixing, self.maps[indices], support, self.phase[indices])
 
 
 def estimate_coil_maps(kspace: Any) -> Array:
@@ -41,123 +70,125 @@ def estimate_coil_maps(kspace: Any) -> Array:
     Raises:
         ValueError: If k-space has no calibration region.
     """
-    values = check_kspace(kspace)
-    maps = np.ones(values.shape, np.result_type(values, np.complex64))
-    for index in np.ndindex(values.shape[:-3]) if values.shape[-3] > 1 else ():
-        calibration = extract_calibration(values[index], values[index].any(0))
-        compression = compute_compression(calibration)
-        virtual_maps, _ = compute_espirit_maps(np.tensordot(compression, calibration, 1), values.shape[-2:])
-        maps[index] = np.tensordot(compression.conj().T, virtual_maps, 1)
+    scan = check_cartesian_scan(kspace)
+    maps = np.ones(scan.data.shape, np.result_type(scan.data, np.complex64))
+    for index in np.ndindex(scan.stack_shape) if scan.coil_count > 1 else ():
+        calibration = _check_calibration(espirit.extract_calibration(scan.get_plane(index)), "kspace")
+        compression = compute_compression(calibration.kspace)
+        reference = np.eye(len(compression))[0]
+        virtual_maps = espirit.compute_eigenmaps(calibration.mix_coils(compression), scan.shape, reference, 1).maps
+        maps[index] = np.tensordot(compression.conj().T, virtual_maps[0], 1)
     return get_device(kspace).convert(maps)
 
 
-def check_kspace(kspace: Any) -> Array:
-    """Validate Cartesian k-space, and return it as `(..., coils, height, width)`."""
-    values = checks.check_array("kspace", kspace)
-    if values.ndim < 2:
-        raise ValueError(f"kspace must have shape (coils, height, width) or (height, width), got {values.shape}")
-    return values[None] if values.ndim == 2 else values
+def measure_coils(planes: Sequence[Plane]) -> CoilStatistics:
+    noise = np.hstack([select_noise_samples(plane) for plane in planes]).astype(np.complex128)
+    reference = compute_compression(np.hstack([plane.samples for plane in planes]))[0].conj()
+    return CoilStatistics(reference, noise @ noise.conj().T / noise.shape[1])
 
 
-def extract_calibration(kspace: Array, is_sampled: Array) -> Array:
-    """The fully sampled rectangle round the centre of `(coils, height, width)` k-space, grown one side at a time."""
-    bounds = np.array([[length // 2, length // 2 + 1] for length in is_sampled.shape])
-    for _, side, axis in np.ndindex(CALIBRATION_SIDE, 2, 2):
-        grown = bounds.copy()
-        grown[axis, side] = np.clip(grown[axis, side] + 2 * side - 1, 0, is_sampled.shape[axis])
-        if np.ptp(grown[axis]) <= CALIBRATION_SIDE and is_sampled[slice(*grown[0]), slice(*grown[1])].all():
-            bounds = grown
-    calibration = kspace[:, slice(*bounds[0]), slice(*bounds[1])]
-    if min(calibration.shape[1:]) < MIN_CALIBRATION_SIDE:
+def calibrate_coils(
+    plane: Plane, statistics: CoilStatistics, maps: Array | None, reference_scan: Plane | None, set_count: int | None
+) -> CoilModel:
+    """Build the model of `plane` from its `(sets, coils, *shape)` maps, or a reference scan, or else its own centre."""
+    calibration = espirit.extract_calibration(plane)
+    if maps is None and len(plane.samples) == 1:
+        maps = np.ones((1, 1, *plane.shape), np.complex64)
+    if maps is None:
+        source = calibration if reference_scan is None else espirit.extract_calibration(reference_scan)
+        _check_calibration(source, "kspace" if reference_scan is None else "calibration")
+        compression = compute_compression(source.kspace)
+        reference = compression @ statistics.reference
+        maps, eigenvalues = espirit.compute_eigenmaps(source.mix_coils(compression), plane.shape, reference, set_count)
+        if calibration.min_side < espirit.MIN_CALIBRATION_SIDE:
+            calibration = source
+    else:
+        compression = compute_compression(plane.samples)
+        maps = _mix_maps(compression, maps)
+        eigenvalues = None
+    images = np.ones((len(maps), *plane.shape), np.complex64)
+    if calibration.min_side >= espirit.MIN_CALIBRATION_SIDE:
+        coil_images = calibration.mix_coils(compression).compute_images(espirit.compute_positions(plane.shape))
+        images = np.sum(maps.conj() * coil_images, 1)
+    phases = np.exp(1j * np.angle(images))
+    whitening = compute_whitening(compression @ statistics.noise_covariance @ compression.conj().T)
+    maps = _mix_maps(whitening, maps).astype(plane.samples.dtype, copy=False)
+    if eigenvalues is None:
+        return CoilModel(whitening @ compression, maps, np.asarray(maps.any(1)), phases)
+    support = eigenvalues > _MIN_SECOND_EIGENVALUE
+    magnitude = abs(images[0])
+    is_object = (eigenvalues[0] > _MIN_SUPPORT_EIGENVALUE) | (magnitude >= _MAX_AIR_LEVEL * magnitude.max())
+    support[0] = ndimage.binary_fill_holes(is_object)
+    return _extend_support(CoilModel(whitening @ compression, maps, support, phases), plane)
+
+
+def _check_calibration(calibration: espirit.Calibration, name: str) -> espirit.Calibration:
+    if calibration.min_side < espirit.MIN_CALIBRATION_SIDE:
         raise ValueError(
-            f"kspace has no calibration region: coil maps need at least {MIN_CALIBRATION_SIDE} fully sampled lines "
-            f"each way at its centre, got {calibration.shape[1:]}. Pass maps, or centre k-space with fftshift"
+            f"{name} has no calibration region: coil maps need at least {espirit.MIN_CALIBRATION_SIDE} fully sampled "
+            f"lines each way at its centre, got {calibration.kspace.shape[1:]}. Pass maps, or a reference scan as "
+            "calibration"
         )
     return calibration
 
 
-def grid_calibration(samples: Array, coordinates: Array, shape: Shape) -> Array:
-    """A Cartesian calibration region, fitted by least squares to the central `(coils, samples)` of a trajectory."""
-    side = CALIBRATION_SIDE + 8  # The margin absorbs the error at the edge of the fitted region.
-    frequencies = coordinates * shape / side
-    is_central = (abs(frequencies) < 0.5).all(1)
-    if (count := np.count_nonzero(is_central)) < 4 * MIN_CALIBRATION_SIDE**2:
-        raise ValueError(f"kspace has no calibration region: only {count} samples lie near its centre. Pass maps")
-    fourier = NonuniformFourier((side, side), frequencies[is_central])
-    images = fourier.solve_regularized(samples[:, is_central].astype(np.complex128), 1e-3, 1e-4)
-    kspace: Array = fft.fftshift(fft.fft2(fft.ifftshift(images.reshape(-1, side, side), (1, 2)), norm="ortho"), (1, 2))
-    return kspace[:, 4:-4, 4:-4]
+def _mix_maps(matrix: Array, maps: Array) -> Array:
+    rows = maps.reshape(*maps.shape[:2], -1)
+    mixed: Array = (matrix.astype(np.result_type(maps, np.complex64)) @ rows).reshape(len(maps), -1, *maps.shape[2:])
+    return mixed
+
+
+def _extend_support(model: CoilModel, plane: Plane) -> CoilModel:
+    """Add whatever the residual of a linear fit shows in the air, such as an object too small for the calibration."""
+    is_air = ~model.support[0]
+    y = model.mix_samples(plane)[None]
+    if not is_air.any() or not y.any():
+        return model
+    y = y / abs(y).max()
+    operator = model.build_operator(plane)
+    residual = y - operator.apply(operator.solve_regularized(y, 2e-3 * operator.mean_column_power, 2e-3))
+    unmasked = Sense(model.maps[0], plane.mask, plane.coordinates)
+    image = unmasked.solve_regularized(residual, unmasked.mean_column_power, 0.3).reshape(plane.shape)
+    is_object = np.zeros(plane.shape, bool)
+    for side in (1, 3, 9):
+        magnitude = abs(ndimage.uniform_filter(image, side))
+        is_object |= is_air & (magnitude > _DETECTION_THRESHOLD * np.median(magnitude[is_air]))
+    support = model.support.copy()
+    support[0] |= ndimage.maximum_filter(is_object, 9)
+    return model._replace(support=support)
 
 
 def compute_compression(data: Array) -> Array:
     """The `(virtual coils, coils)` matrix with orthonormal rows that keeps nearly all of `data`, strongest first."""
-    vectors, singular_values, _ = np.linalg.svd(data.reshape(len(data), -1), full_matrices=False)
-    energy = np.cumsum((singular_values / (singular_values[0] or 1)) ** 2)
+    rows = data.reshape(len(data), -1) / (abs(data).max() or 1)
+    powers, vectors = np.linalg.eigh((rows @ rows.conj().T).astype(np.complex128))
+    energy = np.cumsum(powers[::-1])
     count = np.searchsorted(energy, (1 - _MAX_DISCARDED_ENERGY) * energy[-1]) + 1
-    compression: Array = vectors[:, : np.clip(count, _MIN_VIRTUAL_COIL_COUNT, _MAX_VIRTUAL_COIL_COUNT)].conj().T
+    compression: Array = vectors[:, ::-1].conj().T[: np.clip(count, _MIN_VIRTUAL_COIL_COUNT, _MAX_VIRTUAL_COIL_COUNT)]
     return compression
 
 
-def compute_espirit_maps(calibration: Array, shape: Shape) -> tuple[Array, Array]:
-    """`(coils, *shape)` maps of unit root sum of squares, in phase with the first coil, and their eigenvalues."""
-    coil_count = len(calibration)
-    kernel_shape = tuple(min(_KERNEL_SIDE, (length + 1) // 2) for length in calibration.shape[1:])
-    normalized = (calibration / (abs(calibration).max() or 1)).astype(np.complex64)
-    patches = sliding_window_view(normalized, kernel_shape, (1, 2)).transpose(0, 3, 4, 1, 2)
-    matrix = patches.reshape(coil_count * kernel_shape[0] * kernel_shape[1], -1)
-    max_rank = int(min(_MAX_RANK_FACTOR / coil_count, 0.75) * len(matrix))
-    powers, vectors = linalg.eigh(matrix @ matrix.conj().T, subset_by_index=(len(matrix) - max_rank, len(matrix) - 1))
-    basis = vectors[:, powers >= _SINGULAR_VALUE_THRESHOLD**2 * powers[-1]]
-    projector = (basis @ basis.conj().T).reshape(2 * (coil_count, *kernel_shape))
-
-    # In the image domain the projector is one small matrix per pixel, whose leading eigenvector is the maps.
-    positions = [(np.arange(length) - length // 2) / length for length in shape]
-    grids = [np.linspace(x[0], x[-1], min(len(x), _EIGEN_GRID_SIDE)) for x in positions]
-    row_phases, column_phases = (
-        np.exp(2j * np.pi * np.multiply.outer(grid, np.subtract.outer(np.arange(side), np.arange(side))))
-        for grid, side in zip(grids, kernel_shape, strict=True)
-    )
-    matrices = np.einsum("cpqdrs,xpr,yqs->xycd", projector, row_phases, column_phases, optimize="greedy")
-    eigenvalues, eigenvectors = np.linalg.eigh(matrices / np.prod(kernel_shape))
-    maps = np.moveaxis(eigenvectors[..., -1], -1, 0)
-    maps = maps * np.exp(-1j * np.angle(maps[0]))
-    rows, columns = (
-        interpolate.CubicSpline(grid, np.eye(len(grid)))(x) for grid, x in zip(grids, positions, strict=True)
-    )
-    maps = rows @ maps @ columns.T
-    return maps / np.linalg.norm(maps, axis=0), rows @ eigenvalues[..., -1] @ columns.T
-
-
-def estimate_support_and_phase(calibration: Array, maps: Array, eigenvalues: Array) -> tuple[Array, Array]:
-    """Where the object is, and the phase of its low-resolution image as complex numbers of magnitude one."""
-    rows, columns = (
-        np.exp(2j * np.pi * np.outer(np.arange(length) - length // 2, np.arange(side) - side // 2) / length)
-        * np.hanning(side + 2)[1:-1]
-        for length, side in zip(maps.shape[1:], calibration.shape[1:], strict=True)
-    )
-    image = (maps.conj() * (rows @ calibration @ columns.T)).sum(0)
-    is_object = (eigenvalues > _MIN_SUPPORT_EIGENVALUE) | (abs(image) > _MAX_AIR_LEVEL * abs(image).max())
-    return ndimage.binary_fill_holes(is_object), np.exp(1j * np.angle(image))
-
-
-def select_noise_samples(samples: Array, frequencies: Array, is_sampled: Array | None) -> Array:
-    """`(coils, count)` values in which noise dominates, from `(coils, samples)` at `(samples, 2)` frequencies."""
-    radius = np.hypot(*frequencies.T)
-    if is_sampled is None:
-        return samples[:, radius >= np.quantile(radius, 1 - _NOISE_PIXEL_FRACTION)]
+def select_noise_samples(plane: Plane) -> Array:
+    """`(coils, count)` values in which noise dominates, at the scale of one sample's."""
+    scale = abs(plane.samples).max() or 1
+    frequencies = plane.compute_frequencies()
+    peak = frequencies[square_magnitude(plane.samples / scale).sum(0).argmax()]
+    radius = np.linalg.norm(frequencies - peak, axis=1)
+    if plane.mask is None:
+        return plane.samples[:, radius >= np.quantile(radius, 1 - _NOISE_PIXEL_FRACTION)]
     # High frequencies still hold the edges. In the image domain, flat regions and air are free of those.
-    kspace = np.zeros((len(samples), *is_sampled.shape), samples.dtype)
-    kspace[:, is_sampled] = samples * (radius >= np.median(radius)) / (abs(samples).max() or 1)
-    images = fft.ifft2(kspace, norm="ortho")
+    is_high = radius >= np.median(radius)
+    kspace = plane._replace(samples=plane.samples * is_high / scale).fill_grid()
+    images = fft.ifftn(kspace, axes=range(1, kspace.ndim), norm="forward", overwrite_x=True)
     energy = ndimage.uniform_filter(square_magnitude(images).sum(0), 9, mode="wrap")
     noise: Array = images[:, energy <= np.quantile(energy, _NOISE_PIXEL_FRACTION)]
-    return noise
+    return noise * (scale / np.count_nonzero(is_high) ** 0.5)
 
 
-def compute_whitening(noise: Array) -> Array:
-    """The `(coils, coils)` matrix that decorrelates `(coils, count)` noise and keeps its mean variance."""
-    normalized = noise.astype(np.complex128) / (abs(noise).max() or 1)
-    powers, vectors = np.linalg.eigh(normalized @ normalized.conj().T)
-    relative_powers = np.maximum(powers / (powers.mean() or 1), _MIN_NOISE_EIGENVALUE)
-    whitening: Array = (vectors / np.sqrt(relative_powers)) @ vectors.conj().T
+def compute_whitening(covariance: Array) -> Array:
+    """The matrix that decorrelates noise of this `(coils, coils)` covariance, and keeps its mean variance."""
+    powers, vectors = np.linalg.eigh(covariance)
+    if not powers.mean() > 0:
+        return np.eye(len(powers))
+    whitening: Array = (vectors / np.sqrt(np.maximum(powers / powers.mean(), _MIN_NOISE_EIGENVALUE))) @ vectors.conj().T
     return whitening

@@ -1,19 +1,26 @@
 """Multi-coil MRI: coil sensitivities, then Cartesian or non-Cartesian Fourier samples."""
 
-from functools import cached_property
-from typing import Any
+from copy import copy
+from functools import cached_property, reduce
+from math import ceil, prod
+from operator import iadd
+from typing import Any, Self
 
 import numpy as np
 
 from ampkit.backend import checks
+from ampkit.backend.arrays import square_magnitude
 from ampkit.backend.devices import Constant, get_namespace
-from ampkit.backend.threads import parallel_map
+from ampkit.backend.threads import parallel_map, split_range
 from ampkit.backend.types import Array, Shape
 from ampkit.operators.base import Operator
 from ampkit.operators.conjugate_gradient import LinearMap
 from ampkit.operators.fft import build_circulant_inverse, compute_fft
 from ampkit.operators.nonuniform import NonuniformFourier
 from ampkit.operators.selection import Selection
+
+_COIL_GROUP_SIZE = 1 << 16  # Entries of the coil images that are transformed together, and stay in the cache.
+_PRECONDITIONER_FLOOR = 0.3  # Of the mean eigenvalue. Without it, unsampled frequencies double the iterations.
 
 
 class Sense(Operator):
@@ -25,6 +32,10 @@ class Sense(Operator):
         maps: `(coils, *shape)` coil sensitivities.
         mask: True where centred k-space is sampled. It broadcasts to `shape`. None samples everything.
         coordinates: Non-Cartesian sample positions, as `NonuniformFourier` takes them, instead of `mask`.
+        has_sets: Whether `maps` is `(sets, coils, *shape)`. The signal then has one image for each set on its first
+            axis, and a coil measures their sum.
+        phase: Factors of magnitude one that multiply the signal. Unlike `maps`, they need not be smooth for the
+            preconditioner to work.
 
     Raises:
         ValueError: If the shapes do not match, `maps` or `mask` is all zeros, or `mask` comes with `coordinates`.
@@ -33,64 +44,103 @@ class Sense(Operator):
     is_complex = complex_signal = True
     is_randomised = False
 
-    def __init__(self, maps: Any, mask: Any = None, coordinates: Any = None) -> None:
+    def __init__(
+        self, maps: Any, mask: Any = None, coordinates: Any = None, *, has_sets: bool = False, phase: Any = 1.0
+    ) -> None:
         values = checks.check_array("maps", maps)
-        if values.ndim < 2:
-            raise ValueError(f"maps must have shape (coils, height, width), got {values.shape}")
+        if values.ndim < 2 + has_sets:
+            raise ValueError(f"maps must have shape ({'sets, ' * has_sets}coils, height, width), got {values.shape}")
         if not values.any():
             raise ValueError("maps must have a non-zero entry, got all zeros")
+        self.maps = np.array(values, np.result_type(values, np.complex64), order="C")
+        self._image_shape = values.shape[1 + has_sets :]
+        phase = np.broadcast_to(phase, np.delete(values.shape, int(has_sets))).astype(self.maps.dtype)
+        flat_maps = (self.maps * np.expand_dims(phase, int(has_sets))).reshape(
+            -1, values.shape[int(has_sets)], prod(self._image_shape)
+        )
+        self._set_count, self._coil_count, _ = flat_maps.shape
+        self._maps = Constant(flat_maps)
+        self._conjugate_maps = Constant(flat_maps.conj())
+        # The solution is zero where the maps are, so the preconditioner keeps the iterates zero there too.
+        self._supported_phase = Constant(phase.ravel() * flat_maps.any(1).ravel())
+        self._mean_power = float(square_magnitude(flat_maps).sum(dtype=float)) / flat_maps[:, 0].size
+        self._set_sampling(mask, coordinates, has_sets)
+
+    def _set_sampling(self, mask: Any, coordinates: Any, has_sets: bool) -> None:
         if mask is not None and coordinates is not None:
             raise ValueError("mask and coordinates are alternatives: give one of them, got both")
-        self.maps = np.array(values, np.result_type(values, np.complex64), order="C")
-        self._maps, self._conjugate_maps = Constant(self.maps), Constant(self.maps.conj())
-        shape, self._support = values.shape[1:], Constant(self.maps.any(0).ravel().astype(np.float32))
+        shape = self._image_shape
         self._fourier = _CenteredFourier(shape, mask) if coordinates is None else NonuniformFourier(shape, coordinates)
-        super().__init__(shape, len(values) * self._fourier.shape[0])
+        signal_shape = (self._set_count, *shape) if has_sets else shape
+        super().__init__(signal_shape, self._coil_count * self._fourier.shape[0], 0 if has_sets else None)
 
-    def apply(self, x: Array) -> Array:
+    def replace_sampling(self, mask: Any = None, coordinates: Any = None) -> Self:
+        """Return the operator of other samples, such as another frame's, which shares these maps' memory."""
+        operator = copy(self)
+        vars(operator).pop("_circulant_spectrum", None)
+        operator._set_sampling(mask, coordinates, self.channel_axis is not None)
+        return operator
+
+    @property
+    def mean_column_power(self) -> float:
+        return self._mean_power * self._fourier.shape[0] / self._fourier.shape[1]
+
+    def _expand_coils(self, x: Array, coils: slice) -> Array:
+        """Signals as `(batch * coils, pixels)` coil images."""
         xp = get_namespace(x)
-        images = xp.reshape(x, (-1, 1, *self.signal_shape)) * self._maps.match(x)
-        samples: Array = xp.reshape(self._fourier.apply(xp.reshape(images, (-1, self.shape[1]))), (x.shape[0], -1))
-        return samples
+        maps = self._maps.match(x)
+        images = xp.reshape(x, (x.shape[0], self._set_count, 1, -1))
+        total = reduce(iadd, (images[:, index, ...] * maps[index, coils, :] for index in range(self._set_count)))
+        rows: Array = xp.reshape(total, (-1, self._fourier.shape[1]))
+        return rows
 
-    def apply_adjoint(self, y: Array) -> Array:
-        xp = get_namespace(y)
-        images = self._fourier.apply_adjoint(xp.reshape(y, (-1, self._fourier.shape[0])))
-        combined = xp.sum(xp.reshape(images, (-1, *self.maps.shape)) * self._conjugate_maps.match(y), axis=1)
-        signals: Array = xp.reshape(combined, (y.shape[0], -1))
+    def _combine_coils(self, rows: Array, coils: slice) -> Array:
+        """The adjoint of `_expand_coils`."""
+        xp = get_namespace(rows)
+        products = xp.reshape(rows, (-1, 1, coils.stop - coils.start, rows.shape[1]))
+        products = products * self._conjugate_maps.match(rows)[:, coils, :]
+        total = products[:, :, 0, :] if products.shape[2] == 1 else xp.sum(products, axis=2)
+        signals: Array = xp.reshape(total, (products.shape[0], -1))
         return signals
 
+    def apply(self, x: Array) -> Array:
+        samples = self._fourier.apply(self._expand_coils(x, slice(0, self._coil_count)))
+        rows: Array = get_namespace(x).reshape(samples, (x.shape[0], -1))
+        return rows
+
+    def apply_adjoint(self, y: Array) -> Array:
+        images = self._fourier.apply_adjoint(get_namespace(y).reshape(y, (-1, self._fourier.shape[0])))
+        return self._combine_coils(images, slice(0, self._coil_count))
+
     def apply_normal(self, x: Array) -> Array:
-        xp = get_namespace(x)
-        maps, conjugates = (
-            xp.reshape(constant.match(x), (-1, self.shape[1])) for constant in (self._maps, self._conjugate_maps)
-        )
+        def apply_coils(coils: slice) -> Array:
+            return self._combine_coils(self._fourier.apply_normal(self._expand_coils(x, coils)), coils)
 
-        if xp is not np:
-            images = self._fourier.apply_normal(xp.reshape(x[:, None, :] * maps, (-1, self.shape[1])))
-            return xp.sum(xp.reshape(images, (-1, *maps.shape)) * conjugates, axis=1)
-
-        def apply_coil(coil: int) -> Array:  # One coil at a time stays in the cache.
-            images = self._fourier.apply_normal(x * maps[coil, :])
-            images *= conjugates[coil, :]
-            return images
-
-        total, *others = parallel_map(apply_coil, range(len(self.maps)))
-        for images in others:
-            total += images
+        if get_namespace(x) is not np:
+            return apply_coils(slice(0, self._coil_count))
+        group_count = ceil(len(x) * self._coil_count * self._fourier.shape[1] / _COIL_GROUP_SIZE)
+        total: Array = reduce(iadd, parallel_map(apply_coils, split_range(self._coil_count, group_count)))
         return total
 
     @cached_property
     def _circulant_spectrum(self) -> Array | None:
         # Cartesian samples have a density of 0 or 1, so there is no spread of densities to precondition.
-        fourier = self._fourier
-        return fourier.compute_circulant_spectrum(self.maps) if isinstance(fourier, NonuniformFourier) else None
+        if not isinstance(self._fourier, NonuniformFourier):
+            return None
+        return self._fourier.compute_circulant_spectrum(self.maps if self.channel_axis is None else self.maps[0])
 
     def build_preconditioner(self, ridge: float) -> LinearMap | None:
         if self._circulant_spectrum is None:
             return None
-        inverse = build_circulant_inverse(self._circulant_spectrum + ridge, self.signal_shape, is_real=False)
-        return lambda x: inverse(x) * self._support.match(x)  # The solution is zero elsewhere, so the iterates are too.
+        spectrum = self._circulant_spectrum + ridge + _PRECONDITIONER_FLOOR * self.mean_column_power
+        inverse = build_circulant_inverse(spectrum, self._image_shape, is_real=False)
+
+        def precondition(x: Array) -> Array:
+            phase = self._supported_phase.match(x)
+            preconditioned: Array = inverse(x * phase) * get_namespace(x).conj(phase)
+            return preconditioned
+
+        return precondition
 
 
 class _CenteredFourier(Operator):
@@ -115,7 +165,7 @@ class _CenteredFourier(Operator):
     def apply_adjoint(self, y: Array) -> Array:
         xp = get_namespace(y)
         spectra = xp.reshape(self._selection.scatter(y * xp.conj(self._phases.match(y))), (-1, *self.signal_shape))
-        images = compute_fft("ifftn", spectra, range(1, spectra.ndim), norm="ortho")
+        images = compute_fft("ifftn", spectra, range(1, spectra.ndim), norm="ortho", overwrite_x=True)
         signals: Array = xp.reshape(images, (y.shape[0], -1))
         return signals
 
@@ -124,7 +174,7 @@ class _CenteredFourier(Operator):
         axes = self._masked_axes or (1,)
         spectra = compute_fft("fftn", xp.reshape(x, (-1, *self.signal_shape)), axes)
         spectra *= self._weights.match(x)
-        signals: Array = xp.reshape(compute_fft("ifftn", spectra, axes), x.shape)
+        signals: Array = xp.reshape(compute_fft("ifftn", spectra, axes, overwrite_x=True), x.shape)
         return signals
 
 
