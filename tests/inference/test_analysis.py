@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from scipy import sparse
 from scipy.ndimage import gaussian_filter1d
 from scipy.sparse.linalg import LinearOperator
 
@@ -31,3 +32,11 @@ def test_is_iid_measures_matrix_free_operator(sparse_problem, monkeypatch):
 def test_iid_plan_needs_no_decomposition(sparse_problem, monkeypatch):
     monkeypatch.setattr(operators.Matrix, "decomposition", lambda self: pytest.fail("the matrix was decomposed"))
     assert ampkit.recover(*sparse_problem[:2]).solver == "amp"
+
+
+@pytest.mark.parametrize(("row_count", "stays_sparse"), [(400, False), (1000, True)])
+def test_sparse_matrix_with_mean_has_no_parallel_columns(row_count, stays_sparse, rng):
+    A = sparse.random_array((row_count, 3 * row_count), density=12 / row_count, rng=rng)
+    problem = build_problem(np.zeros(row_count), A, None)
+    assert problem.normalization.matrix.is_sparse == stays_sparse
+    assert Analysis(problem).coherence < Coherence.STRONG

@@ -32,3 +32,15 @@ def test_max_iterations_only_limits(is_blur, sparse_problem):
         actual = ampkit.recover(y, A, max_iterations=limit)
         assert (actual.solver, actual.iterations, actual.converged) == (expected.solver, limit, False)
         np.testing.assert_array_equal(actual.history["step"], expected.history["step"][:limit])
+
+
+@pytest.mark.parametrize("prior", [None, ampkit.priors.SparseMixture()])
+def test_large_max_iterations_keeps_average_of_oscillating_run(prior):
+    rng, positions = np.random.default_rng(911), np.arange(160)
+    x = rng.standard_normal((4, 160)) * (rng.random((4, 160)) < 0.06)
+    A = np.exp(-0.5 * ((positions[::2, None] - positions) / 1.5) ** 2)
+    y = x @ A.T + 0.01 * np.random.default_rng(0).standard_normal((4, 80))
+    result = ampkit.recover(y, A, prior, max_iterations=100_000)
+    np.testing.assert_array_equal(result.variance, ampkit.recover(y, A, prior).variance)
+    ratios = ((result.mean - x) ** 2).mean(1) / result.variance.mean(1)
+    assert ratios[result.converged].max() < 10

@@ -44,3 +44,9 @@ def test_amp_sketch_preserves_accuracy(noise, sparse_problem, rng, monkeypatch, 
     assert error_db(ampkit.recover(y, A).mean, x) < max(exact + 0.3, -100)
     batch = ampkit.recover(y * np.geomspace(1e-3, 1e3, 7)[:, None], A).mean / np.geomspace(1e-3, 1e3, 7)[:, None]
     assert max(error_db(mean, x) for mean in batch) < max(exact + 0.3, -100)
+
+
+def test_soft_threshold_recovers_behind_uneven_columns(sparse_problem, error_db):
+    _, A, x = sparse_problem
+    A = A * np.geomspace(0.1, 10, len(x))
+    assert error_db(ampkit.recover(A @ x, A, ampkit.denoisers.SoftThreshold()).mean, x) < -50

@@ -4,6 +4,7 @@ from scipy import ndimage
 
 import ampkit
 from ampkit import denoisers, operators
+from ampkit.operators.parameters import SensorFit
 
 SHAPE = (96, 128)
 
@@ -60,3 +61,39 @@ def test_splitting_variance_is_larger_on_missing_pixels(photo):
     variance = ampkit.recover(operator.forward(photo), operator, denoisers.TotalVariation(), noise_var=0).variance
     is_measured = operator.adjoint(np.ones(operator.shape[0])) > 0
     assert variance[~is_measured].mean() > 5 * variance[is_measured].mean()
+
+
+def test_splitting_recovers_volume(rng):
+    x = 1.0 * (ndimage.gaussian_filter(rng.standard_normal((16, 24, 24)), 3) > 0)
+    operator = operators.Convolution(np.ones((3, 3, 3)) / 27, x.shape, "periodic")
+    y = operator.forward(x) + 0.02 * rng.standard_normal(x.size)
+    result = ampkit.recover(y, operator, denoisers.TotalVariation())
+    mse = np.mean((result.mean - x) ** 2)
+    assert mse < 0.4 * np.mean((y - x.ravel()) ** 2)
+    assert 1 / 4 < mse / result.variance.mean() < 2
+    assert result.noise_var == pytest.approx(0.02**2, rel=0.3)
+
+
+class StripedMask(operators.Mask):
+    """Each column of the image has an unknown offset."""
+
+    __module__ = "ampkit.operators"  # As a user's subclass, it would be wrapped.
+    model_error = 0.0
+
+    def fit_parameters(self, y, estimate):
+        frame = y.reshape(SHAPE)
+        offsets = np.median(frame - ndimage.median_filter(frame, (1, 9)), 0) * (estimate is not None)
+        corrected = (frame - offsets).reshape(1, -1)
+        return SensorFit(self, corrected, np.ones(y.size), model_error=self.model_error, learned={"offsets": offsets})
+
+
+def test_splitting_fits_operator_parameters(photo, rng):
+    offsets = 0.3 * (np.arange(SHAPE[1]) % 16 == 5)
+    y = 100 * (photo + np.stack([offsets, -offsets])[:, None] + 0.02 * rng.standard_normal(SHAPE)).reshape(2, -1)
+    operator = StripedMask(SHAPE)
+    result = ampkit.recover(y, operator, denoisers.TotalVariation())
+    np.testing.assert_allclose(result.learned["offsets"], [100 * offsets, -100 * offsets], atol=3)
+    assert np.mean((result.mean / 100 - photo) ** 2) < 0.1 * np.mean(offsets**2)
+    assert result.converged.all()
+    operator.model_error = 1.5
+    assert ampkit.recover(y[0], operator, denoisers.TotalVariation()).status == "does not fit"

@@ -1,6 +1,7 @@
 """Small helpers for batches whose rows are signals. They take arrays of any library, on any device."""
 
 from collections.abc import Callable, Sequence
+from enum import IntEnum
 from itertools import pairwise
 from typing import Any, cast
 
@@ -122,6 +123,16 @@ def get_float_dtype(single: bool, is_complex: bool) -> np.dtype[Any]:
 
 def is_single_precision(dtype: object) -> bool:
     return dtype in (np.float32, np.complex64)
+
+
+class ProbeStream(IntEnum):
+    """A key of `create_probe_rng`, which keeps apart the random numbers that different stages draw for one signal."""
+
+    CALIBRATION = 2
+    SAMPLING = 3
+    ENSEMBLE = 4
+    SPLITTING = 5
+    COVERAGE = 6
 
 
 def create_probe_rng(*keys: int) -> np.random.Generator:

@@ -7,11 +7,11 @@ import numpy as np
 from scipy.special import chdtri, softmax
 
 from ampkit.backend import checks
-from ampkit.backend.arrays import cast_like, square_magnitude
+from ampkit.backend.arrays import cast_like, compute_row_mean, square_magnitude
 from ampkit.backend.types import Array
 from ampkit.denoisers.base import Denoiser, ImageDenoiser
 from ampkit.operators.wavelet import Wavelet, check_spacing
-from ampkit.steps import Batch, SignalSpec, StepTraits
+from ampkit.steps import Batch, Estimate, Evidence, SignalSpec, StepTraits
 
 _BIN_COUNT = 96  # Resolution of the threshold search against its cost.
 _MIN_NOISE_ESTIMATE_SIZE = 256  # A quantile of fewer entries is too noisy.
@@ -62,7 +62,22 @@ class _BlockDenoiser(Denoiser[None]):
 
     @property
     def traits(self) -> StepTraits:
-        return replace(super().traits, is_separable=True)
+        return replace(super().traits, is_separable=True, entry_precision=True)
+
+    def step(self, evidence: Evidence, batch: Batch, state: None) -> tuple[Estimate, None]:
+        """Scaling an entry keeps a zero at zero, so evidence of several precisions is scaled to one and back."""
+        noisy, precision = evidence
+        if precision.shape[1] == 1:
+            return super().step(evidence, batch, state)
+        is_seen = precision > 0
+        seen_share = is_seen.mean(1, keepdims=True)
+        level = compute_row_mean(precision) / seen_share
+        gains = cast_like(np.sqrt(precision / level), noisy)
+        mean, variance, divergence, _ = super().step(Evidence(noisy * gains, level), batch, state)[0]
+        assert divergence is not None
+        gains = np.where(is_seen, gains, np.inf)
+        variance = np.where(is_seen, variance / gains**2, cast_like(batch.power, noisy))
+        return Estimate(mean / gains, variance, divergence / seen_share), state
 
     def check(self, spec: SignalSpec) -> None:
         if self.block is not None and spec.size % self.block:

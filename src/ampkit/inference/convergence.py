@@ -64,7 +64,11 @@ def get_default_max_iterations(solver: Solver) -> int:
 class ConvergenceMonitor:
     def __init__(self, solver: Solver, controls: Controls) -> None:
         problem, defaults = solver.problem, solver.problem.traits.defaults
-        self.solver, self.max_iterations = solver, controls.max_iterations or get_default_max_iterations(solver)
+        self.solver = solver
+        self.max_iterations = controls.max_iterations or get_default_max_iterations(solver)
+        if solver.is_oscillatory and controls.tolerance != 0:
+            # Given more steps, it would pause on one of its answers by chance, and report that one's variance alone.
+            self.max_iterations = min(self.max_iterations, solver.default_max_iterations)
         tolerance, damping = (np.inf, 0.0) if solver.has_fixed_schedule else (controls.tolerance, controls.damping)
         self.tolerance = float(np.clip(defaults.tolerance, *solver.tolerance_range) if tolerance is None else tolerance)
         default_damping = max(defaults.damping, solver.damping, problem.channel.damping if problem.channel else 0)

@@ -128,7 +128,8 @@ def _normalize_matrix(matrix: Matrix, allows_gain: bool, allows_centering: bool)
         mean_weight = 1 - (typical_power / mean_power) ** 0.5
         removed = square_magnitude(sums) / row_count * mean_weight * (2 - mean_weight)
         column_powers = np.maximum(column_powers - removed, 0)
-    can_densify = not matrix.is_sparse or prod(matrix.shape) <= MAX_DENSIFIED_ENTRIES
+    is_small = prod(matrix.shape) <= MAX_DENSIFIED_ENTRIES
+    can_densify = not matrix.is_sparse or (is_small and not _is_large_and_sparse(matrix))
     if is_centered := bool(mean_weight) and allows_centering and can_densify:
         centered = matrix.to_array(matrix.dtype) - mean_weight / row_count * sums
         matrix = Matrix(centered.astype(matrix.dtype, copy=False))

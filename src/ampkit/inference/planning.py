@@ -1,19 +1,17 @@
 """The plan: which solver runs, which takes over where it fails, and how the error bars are calibrated."""
 
 from collections.abc import Callable
-from enum import Enum, auto
+from enum import Enum, StrEnum, auto
 from functools import partial
 from typing import NamedTuple
 
 from ampkit.inference.analysis import Analysis
-from ampkit.inference.coherence import Coherence
 from ampkit.result import Status
 from ampkit.solvers.amp import AMP, EntryAMP
 from ampkit.solvers.base import Solver
 from ampkit.solvers.exact import ExactSolver
 from ampkit.solvers.expectation_propagation import ExpectationPropagation
 from ampkit.solvers.problem import Problem
-from ampkit.solvers.projection import Projection
 from ampkit.solvers.recurrent import Recurrent
 from ampkit.solvers.sampling import Sampler
 from ampkit.solvers.splitting import Splitting
@@ -26,11 +24,40 @@ SOLVER_CHOICES = ("auto", "amp", "vamp", "no-onsager")
 type SolverFactory = Callable[[Problem], Solver]
 
 
+class StepKind(Enum):
+    SCALAR_PRIOR = auto()  # One distribution for all entries, as in `SparseMixture`.
+    SHRINKAGE = auto()  # A denoiser of single entries or blocks.
+    DENOISER = auto()  # It compares neighbouring entries, as a user's function may.
+    RECURRENT = auto()  # `ImagePrior`.
+    NETWORK = auto()  # `Neural`.
+    LEARNED = auto()  # Any other prior, such as an RBM or a mixture of Gaussians.
+
+
+class OperatorKind(StrEnum):
+    """Each value names the property of `Analysis` that defines the kind."""
+
+    CLOSED_FORM = "has_exact_posterior"
+    IMAGING = "is_imaging"
+    COLORING = "colors_errors"
+    UNEVEN = "is_uneven"
+    FOURIER_IN_WAVELETS = "is_fourier_in_wavelets"
+    FACTORIZABLE = "is_worth_factorizing"
+    MILDLY_COHERENT = "is_coherent_and_factorizable"
+    COHERENT_IID = "is_coherent_and_iid"
+    COHERENT = "is_coherent"
+    SAMPLED = "is_worth_sampling"
+    UNMIXED = "leaves_prior_unmixed"
+    UNDERDETERMINED = "leaves_prior_unresolved"
+    IID_FOR_VAMP = "is_iid_and_suits_vamp"
+    IID = "is_iid"
+    COUPLED = "is_coupled"
+    LINEAR = "is_linear"
+
+
 class Calibration(Enum):
-    """How to find error that a run cannot see. The methods are in `calibration`, `rescaling` and `ensemble`."""
+    """How to find error that a run cannot see. A solver that reports no variance always gets `RegressionCalibrator`."""
 
     NONE = auto()
-    RESCALING = auto()
     BOOTSTRAP = auto()
     ENSEMBLE = auto()
     FITTED_ENSEMBLE = auto()
@@ -43,93 +70,90 @@ class Plan(NamedTuple):
     calibration: Calibration = Calibration.NONE
 
 
-def select_plan(analysis: Analysis, traits: StepTraits) -> Plan:
-    """Return the plan for `solver="auto"`: the first row that applies. Within a row, cheap facts come first."""
-    if analysis.has_exact_posterior:
-        return Plan(ExactSolver)
-    is_self_sufficient = not (analysis.has_channel or traits.has_white_noise_form)
-    is_imaging = analysis.is_imaging_model and analysis.is_nearly_linear
-    if traits.is_recurrent and (is_self_sufficient or is_imaging or _needs_splitting(analysis, traits)):
-        return Plan(Recurrent)
-    if _needs_splitting(analysis, traits):
-        return Plan(Splitting, calibration=Calibration.RESCALING)
-    if traits.is_network and analysis.can_sample and _colors_noise(analysis):
-        return Plan(Sampler)
-    if analysis.is_uneven and analysis.can_project:
-        return Plan(Projection, calibration=_select_calibration(analysis, traits))
-    if _needs_subbands(analysis, traits):
-        return Plan(SubbandVAMP, Projection if analysis.can_project else None, Status.DIVERGED)
-    can_propagate = _get_coherence(analysis, traits) and traits.entry_precision and analysis.can_factorize
-    if can_propagate and (analysis.coherence == Coherence.STRONG or analysis.is_cheap_to_factorize):
-        return Plan(ExpectationPropagation, calibration=Calibration.BOOTSTRAP)
-    if _needs_entry_variances(analysis, traits):
-        return Plan(ExpectationPropagation, calibration=_select_calibration(analysis, traits))
+# For each kind of step, the first kind of operator that applies decides. Any other operator gets `DEFAULT_PLAN`.
+# A learned prior at the step limit is usually near its answer, so only a misfit starts its fallback.
+# `Splitting` has no misfit, so it replaces only a run that diverged.
+DEFAULT_PLAN = Plan(VAMP)
+PLANS: dict[StepKind, dict[OperatorKind, Plan]] = {
+    StepKind.SCALAR_PRIOR: {
+        OperatorKind.FOURIER_IN_WAVELETS: Plan(SubbandVAMP),
+        OperatorKind.FACTORIZABLE: Plan(ExpectationPropagation, calibration=Calibration.BOOTSTRAP),
+        OperatorKind.MILDLY_COHERENT: Plan(VAMP, ExpectationPropagation, calibration=Calibration.BOOTSTRAP),
+        OperatorKind.COHERENT_IID: Plan(AMP, VAMP, calibration=Calibration.BOOTSTRAP),
+        OperatorKind.COHERENT: Plan(VAMP, calibration=Calibration.BOOTSTRAP),
+        OperatorKind.IID_FOR_VAMP: Plan(VAMP, AMP),
+        OperatorKind.IID: Plan(AMP, VAMP),
+        OperatorKind.COUPLED: Plan(EntryAMP),
+    },
+    StepKind.SHRINKAGE: {
+        OperatorKind.COHERENT_IID: Plan(AMP, VAMP, calibration=Calibration.BOOTSTRAP),
+        OperatorKind.COHERENT: Plan(VAMP, Splitting, Status.DIVERGED, Calibration.BOOTSTRAP),
+        OperatorKind.IID_FOR_VAMP: Plan(VAMP, AMP),
+        OperatorKind.IID: Plan(AMP, VAMP),
+        OperatorKind.LINEAR: Plan(VAMP, Splitting, Status.DIVERGED),
+    },
+    StepKind.DENOISER: {
+        OperatorKind.COLORING: Plan(Splitting),
+        OperatorKind.UNEVEN: Plan(Splitting),
+        OperatorKind.IID_FOR_VAMP: Plan(VAMP, AMP),
+        OperatorKind.IID: Plan(AMP, VAMP),
+        OperatorKind.LINEAR: Plan(VAMP, Splitting, Status.DIVERGED),
+    },
+    StepKind.RECURRENT: {
+        OperatorKind.IMAGING: Plan(Recurrent),
+        OperatorKind.COLORING: Plan(Recurrent),
+        OperatorKind.UNEVEN: Plan(Recurrent),
+        OperatorKind.IID_FOR_VAMP: Plan(VAMP, AMP),
+        OperatorKind.IID: Plan(AMP, VAMP),
+        OperatorKind.LINEAR: Plan(VAMP, Recurrent, Status.DIVERGED),
+    },
+    StepKind.NETWORK: {
+        OperatorKind.SAMPLED: Plan(Sampler),
+        OperatorKind.UNEVEN: Plan(Splitting),
+        OperatorKind.UNMIXED: Plan(VAMP, calibration=Calibration.FITTED_ENSEMBLE),
+        OperatorKind.IID_FOR_VAMP: Plan(VAMP, AMP, Status.DOES_NOT_FIT),
+        OperatorKind.IID: Plan(AMP, VAMP, Status.DOES_NOT_FIT),
+        OperatorKind.LINEAR: Plan(VAMP, Splitting, Status.DIVERGED),
+    },
+    StepKind.LEARNED: {
+        OperatorKind.CLOSED_FORM: Plan(ExactSolver),
+        OperatorKind.UNEVEN: Plan(Splitting),
+        OperatorKind.FACTORIZABLE: Plan(ExpectationPropagation, calibration=Calibration.FITTED_ENSEMBLE),
+        OperatorKind.UNMIXED: Plan(VAMP, calibration=Calibration.FITTED_ENSEMBLE),
+        OperatorKind.UNDERDETERMINED: Plan(VAMP, calibration=Calibration.ENSEMBLE),
+        OperatorKind.IID_FOR_VAMP: Plan(VAMP, AMP, Status.DOES_NOT_FIT),
+        OperatorKind.IID: Plan(AMP, VAMP, Status.DOES_NOT_FIT),
+        OperatorKind.COUPLED: Plan(EntryAMP),
+    },
+}
 
-    # Message passing with one variance, or with AMP's variance per entry.
-    plan = partial(Plan, calibration=_select_calibration(analysis, traits))
-    # A learned prior at the step limit is usually near its answer, and costly to run again.
-    failure = Status.DOES_NOT_FIT if traits.signal_shape else Status.STEP_LIMIT
-    if can_propagate:
-        return plan(AMP if analysis.is_iid else VAMP, ExpectationPropagation, failure)
-    if analysis.is_iid and _prefers_vamp(analysis, traits):
-        return plan(VAMP, AMP, failure)
-    if analysis.is_iid:
-        return plan(AMP, VAMP, failure)
-    if analysis.is_coupled and traits.entry_precision:
-        return plan(EntryAMP)
-    if not traits.entry_precision and analysis.can_project:
-        return plan(VAMP, Projection, Status.DIVERGED)  # Projection has no misfit, so it must not overrule one.
-    return plan(VAMP)
+
+def classify_step(traits: StepTraits) -> StepKind:
+    if traits.is_recurrent:
+        return StepKind.RECURRENT
+    if traits.uses_neighbours:
+        return StepKind.DENOISER
+    if traits.is_separable:
+        return StepKind.SCALAR_PRIOR if traits.is_posterior else StepKind.SHRINKAGE
+    return StepKind.NETWORK if traits.is_network else StepKind.LEARNED
+
+
+def classify_operator(analysis: Analysis, step_kind: StepKind) -> OperatorKind | None:
+    """Return the first kind in the step's row of `PLANS` that applies. The facts of later kinds are not measured."""
+    return next((kind for kind in PLANS[step_kind] if getattr(analysis, kind)), None)
+
+
+def select_plan(analysis: Analysis, traits: StepTraits) -> Plan:
+    """Return the plan for `solver="auto"`."""
+    step_kind = classify_step(traits)
+    operator_kind = classify_operator(analysis, step_kind)
+    return DEFAULT_PLAN if operator_kind is None else PLANS[step_kind][operator_kind]
 
 
 def select_requested_plan(choice: str, analysis: Analysis, traits: StepTraits) -> Plan:
     """Return the plan for a `solver` other than "auto", which has no fallback and no calibration."""
+    has_entry_variances = traits.entry_precision and traits.is_posterior
     if choice == "vamp":
-        return Plan(SubbandVAMP if _needs_subbands(analysis, traits) else VAMP)
-    solver = EntryAMP if traits.entry_precision and not analysis.is_iid else AMP
+        return Plan(SubbandVAMP if has_entry_variances and analysis.is_fourier_in_wavelets else VAMP)
+    solver = EntryAMP if has_entry_variances and not analysis.is_iid else AMP
     return Plan(partial(solver, onsager=choice == "amp"))
-
-
-def _select_calibration(analysis: Analysis, traits: StepTraits) -> Calibration:
-    if _get_coherence(analysis, traits):
-        return Calibration.BOOTSTRAP
-    if not analysis.has_prior_moments or analysis.hides_phase:
-        return Calibration.NONE
-    if not analysis.is_mixing or analysis.distorts_prior:
-        return Calibration.FITTED_ENSEMBLE
-    # A network's variance covers every plausible signal. An RBM's covers only the one that it has settled on.
-    is_multimodal = traits.trusts_variance and analysis.leaves_prior_unresolved
-    return Calibration.ENSEMBLE if is_multimodal else Calibration.NONE
-
-
-def _get_coherence(analysis: Analysis, traits: StepTraits) -> Coherence:
-    """Coherence is acted on for a separable step, behind measurements that are roughly linear."""
-    is_relevant = traits.is_separable and not (analysis.hides_phase or analysis.hides_scale)
-    return analysis.coherence if is_relevant else Coherence.NONE
-
-
-def _needs_entry_variances(analysis: Analysis, traits: StepTraits) -> bool:
-    """For a learned prior behind coherent columns. An ensemble of VAMP runs is the cheaper and rougher alternative."""
-    if traits.signal_shape is None or not traits.entry_precision or analysis.coherence != Coherence.STRONG:
-        return False
-    return analysis.can_factorize and (analysis.is_cheap_to_factorize or not analysis.has_prior_moments)
-
-
-def _colors_noise(analysis: Analysis) -> bool:
-    return analysis.distorts_prior or analysis.is_uneven or analysis.coherence == Coherence.STRONG
-
-
-def _needs_splitting(analysis: Analysis, traits: StepTraits) -> bool:
-    """A denoiser that looks at neighbours, as a user's function may, amplifies any error that is not white."""
-    applies = traits.uses_neighbours and analysis.is_nearly_linear
-    return applies and (not analysis.whitens_errors or analysis.has_parallel_columns)
-
-
-def _needs_subbands(analysis: Analysis, traits: StepTraits) -> bool:
-    return analysis.is_fourier_in_wavelets and traits.entry_precision and not analysis.has_channel
-
-
-def _prefers_vamp(analysis: Analysis, traits: StepTraits) -> bool:
-    """Generalized AMP is fragile without phases or with a denoiser, and VAMP needs fewer passes of a network."""
-    is_fragile = analysis.hides_phase or (analysis.has_channel and not traits.is_posterior)
-    return is_fragile or (traits.is_network and analysis.is_small)

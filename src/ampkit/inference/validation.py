@@ -18,6 +18,7 @@ from ampkit.inference.constraints import is_nonnegative, restrict_prior
 from ampkit.inference.normalization import MAX_DENSIFIED_ENTRIES, normalize_operator
 from ampkit.operators import DCT, Matrix, Operator, Wavelet, as_operator, dot_test
 from ampkit.operators.base import Composition
+from ampkit.operators.parameters import SupportsParameters
 from ampkit.priors.loading import load_prior
 from ampkit.priors.sparse import SparseMixture
 from ampkit.solvers.problem import Problem
@@ -73,7 +74,8 @@ def build_problem(
     # A small operator without structure is written out, and is then analysed and solved exactly like its array.
     # An image denoiser needs none of that from a built-in operator, which has its own regularized solve.
     is_small = not isinstance(operator, Matrix) and prod(operator.shape) <= MAX_DENSIFIED_ENTRIES
-    if is_small and (has_user_code or not step.traits.is_spatial) and not _is_solved_implicitly(operator, spec):
+    needs_entries = (has_user_code or not step.traits.is_spatial) and not isinstance(source, SupportsParameters)
+    if is_small and needs_entries and not _is_solved_implicitly(operator, spec):
         operator = Matrix(operator.to_array(get_float_dtype(False, is_complex and operator.is_complex)))
     normalization = normalize_operator(
         operator,

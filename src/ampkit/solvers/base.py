@@ -39,9 +39,8 @@ class Fit(NamedTuple):
     signal_error: Array  # The message's part of `predicted`.
     in_sample_residual: Array | None = None  # The mean of |y - A mean|², if the solver has it for free.
     channel_state: object = None
-    model_error: Array | None = (
-        None  # Structured residual over the most that a right model leaves. Above 1 is a misfit.
-    )
+    # From a solver that refits the operator, which the diagnosis then does not apply. Above 1 means "does not fit".
+    model_error: Array | None = None
 
 
 class Solver[StateT = Any](ABC):
@@ -60,6 +59,7 @@ class Solver[StateT = Any](ABC):
     has_fixed_schedule = False  # It runs `min_iterations` steps, whatever the start, tolerance and damping.
     is_oscillatory = False  # A run that does not converge moves among plausible answers, which are averaged.
     models_correlations = False  # Its variances allow for columns that resemble each other.
+    reports_variance = True  # If not, its estimates carry a nominal variance, which calibration replaces.
     draw_count = 1  # If more, each run is one posterior draw, and the result pools that many.
     supports_devices = False  # Its methods take arrays of any library, on any device, if the step's do.
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ampkit.annealing import STEP_COUNT, Gaussian, mix_noise
-from ampkit.backend.arrays import cast_like, compute_row_mean, create_probe_rng, square_magnitude
+from ampkit.backend.arrays import ProbeStream, cast_like, compute_row_mean, create_probe_rng, square_magnitude
 from ampkit.backend.types import Array
 from ampkit.posterior.spectrum import Spectrum
 from ampkit.solvers.base import Fit, Message, Observations, Solver
@@ -75,7 +75,10 @@ class Sampler(Solver[SamplerState]):
         index, (mean, fit) = state.level_index, self._condition(message, data, state)
         log_misfit = state.log_misfit + (np.log(fit.residual / fit.predicted) if index in _MISFIT_STEPS else 0)
         fit = fit._replace(residual=fit.predicted * np.exp(log_misfit / len(_MISFIT_STEPS)) / _TYPICAL_MISFIT)
-        rngs = (create_probe_rng(self.problem.spec.seed, signal, 3, index) for signal in data.batch.indices)
+        rngs = (
+            create_probe_rng(self.problem.spec.seed, signal, ProbeStream.SAMPLING, index)
+            for signal in data.batch.indices
+        )
         noise = np.stack([rng.standard_normal(mean.shape[1], np.float32) for rng in rngs])
         if index:
             noise = mix_noise((state.noisy - message.mean) / self.sigmas[index - 1], noise)

@@ -1,11 +1,10 @@
-"""Splitting, for an image denoiser behind an operator that does not turn errors into white noise.
+"""Splitting, for a denoiser behind an operator that does not turn errors into white noise.
 
 Message passing would amplify the coloured error there. This solver alternates a regularised least-squares step and the
 denoiser at a prescribed σ: first half-quadratic splitting with a falling σ (Zhang et al., 2021), during which it learns
-the noise, then ADMM. It has no error estimate of its own, so its plan calibrates the variance on a rescaled copy.
+the noise, then ADMM. It has no error estimate of its own, so its variance is calibrated on a synthetic signal.
 """
 
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,37 +12,51 @@ from scipy import fft
 from scipy.ndimage import uniform_filter
 
 from ampkit.backend.arrays import (
+    ProbeStream,
+    as_complex,
     cast_like,
     compute_row_power,
     create_probe_rng,
     draw_gaussian_noise,
     square_magnitude,
 )
-from ampkit.backend.types import Array
+from ampkit.backend.types import Array, NamedArrays
+from ampkit.operators.base import Composition, Operator, Scaled
+from ampkit.operators.parameters import SensorFit, SupportsParameters
+from ampkit.operators.weighted import RowWeighted
 from ampkit.solvers.base import Fit, Message, Observations
 from ampkit.solvers.images import ImageSolver
 from ampkit.solvers.problem import Problem
 from ampkit.steps import Estimate, Evidence, InitialEstimate
 
-# σ, in units of the signal's standard deviation. A larger one fills gaps sooner, and trusts the data more.
-_FIRST_SIGMA, _LAST_WARM_UP_SIGMA = 1.5, 0.13
+# σ of each warm-up step, in units of the signal's standard deviation. A larger one fills gaps sooner.
+_WARM_UP_SIGMAS = np.geomspace(1.5, 0.13, 8)
 # ADMM's σ, in the same units, is this factor times the fourth root of the relative noise, within this range.
-_ADMM_SIGMA_FACTOR, _ADMM_SIGMA_RANGE = 0.48, (0.18, 0.45)
-_WARM_UP_COUNT = 8
+_ADMM_SIGMA_FACTOR = 0.48
+_ADMM_SIGMA_RANGE = 0.18, 0.45
 # The warm-up's ridge is scaled by the first, and at most the second times the operator's gain on a photograph.
 # Otherwise too high a noise estimate would smooth the image, and so confirm itself.
-_WARM_UP_RIDGE_FACTOR, _MAX_WARM_UP_RIDGE = 0.3, 0.2
-# Past this iteration σ decays, which makes ADMM converge for any bounded denoiser (Chan, Wang and Elgendy, 2017).
-_DECAY_START, _SIGMA_DECAY = 24, 0.93
+_WARM_UP_RIDGE_FACTOR = 0.3
+_MAX_WARM_UP_RIDGE = 0.2
+_SIGMA_DECAY = 0.93  # A late decay makes ADMM converge for any bounded denoiser (Chan, Wang and Elgendy, 2017).
 _SOLVE_TOLERANCE = 4e-2  # Of conjugate gradients. The next iteration corrects what a solve leaves.
 _MIN_RIDGE = 1e-3  # Smaller costs conjugate-gradient steps, and ADMM reaches the same fixed point.
 _NOISE_RIDGE = 3e-3  # The smaller, the more the noise estimate rests on directions that the signal hardly reaches.
-_NOISE_QUANTILE, _NOISE_WINDOW_ENTRIES = 0.08, 64  # The noise is read from this share of windows of this size.
+_NOISE_QUANTILE = 0.08  # The noise is read from this share of the windows.
 _NOMINAL_ERROR = 0.12  # In the same units as σ: the error bar to which the stopping test refers.
 
 
+class _Sensor(NamedTuple):
+    """One signal's measurement model, in working units."""
+
+    operator: Operator
+    y: Array  # (1, M)
+    fit: SensorFit | None = None  # In the user's units, if the operator has parameters.
+
+
 class SplittingState(NamedTuple):
-    iteration: Array
+    iteration: int
+    sensors: Array  # (batch,) `_Sensor` objects.
     signal_std: Array
     noise_var: Array
     noisy: Array  # The denoiser's last input. Less its output, this is ADMM's dual variable.
@@ -51,63 +64,114 @@ class SplittingState(NamedTuple):
 
 class Splitting(ImageSolver[SplittingState]):
     name = "splitting"
-    min_iterations = _WARM_UP_COUNT + 8
+    min_iterations = 2 * len(_WARM_UP_SIGMAS)
     tolerance_range = 0.0, 0.05
+    reports_variance = False
 
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
-        spec, rng = problem.spec, create_probe_rng(problem.spec.seed, 0, 5)
-        self.axes = tuple(axis for axis in range(len(spec.shape)) if axis != spec.channel_axis)
+        spec = problem.spec
+        rng = create_probe_rng(spec.seed, 0, ProbeStream.SPLITTING)
         # The operator's gain on a field with a photograph's spectrum converts the data's spread to the signal's.
         frequencies = np.ix_(*(fft.fftfreq(length, 1 / length) for length in spec.shape))
-        radius = np.sqrt(sum(frequencies[axis] ** 2 for axis in self.axes))
-        white = draw_gaussian_noise(rng, spec.shape, np.complex64)
-        field = fft.ifftn(white * (radius > 0) / (3 + radius), axes=self.axes).real.reshape(1, -1).astype(spec.dtype)
-        self.field_gain = compute_row_power(self.operator.apply(field)) / (compute_row_power(field) + 1e-300)
+        radius = np.sqrt(sum(frequencies[axis] ** 2 for axis in spec.spatial_axes))
+        spectrum = draw_gaussian_noise(rng, spec.shape, np.complex64) * (radius > 0) / (3 + radius)
+        field = fft.ifftn(spectrum, axes=spec.spatial_axes).real.reshape(1, -1).astype(spec.dtype)
+        field = problem.to_coefficients(field)
+        self.field_gain = compute_row_power(self.operator.apply(field)) / (compute_row_power(field) + 1e-300) + 1e-30
         if problem.learns_noise:
-            energy = self._compute_local_energy(draw_gaussian_noise(rng, (1, self.operator.shape[0]), spec.dtype))[0]
+            noise = draw_gaussian_noise(rng, (1, self.operator.shape[0]), spec.dtype)
+            energy = self._compute_local_energy(self.operator, noise)
             self.is_measured = energy >= 0.1 * energy.mean()
             self.unit_noise_level = np.quantile(energy[self.is_measured], _NOISE_QUANTILE)
 
-    def _compute_local_energy(self, residual: Array) -> Array:
-        """The local mean square of the fine detail that least squares makes of `residual`."""
-        images = self.operator.solve_regularized(residual, _NOISE_RIDGE, _SOLVE_TOLERANCE).reshape(
-            -1, *self.problem.spec.shape
-        )
-        axes, side = [axis + 1 for axis in self.axes], round(_NOISE_WINDOW_ENTRIES ** (1 / len(self.axes)))
-        detail = square_magnitude(images - uniform_filter(images, 3, axes=axes))
-        return np.reshape(uniform_filter(detail, side, axes=axes), (len(residual), -1))
+    def _compute_local_energy(self, operator: Operator, residual: Array) -> Array:
+        """Return the mean square, in windows of about 64 entries, of the detail in a residual's least-squares image."""
+        spec = self.problem.spec
+        axes = spec.spatial_axes
+        image = operator.solve_regularized(residual, _NOISE_RIDGE, _SOLVE_TOLERANCE)
+        image = self.problem.to_signal(image).reshape(spec.shape)
+        detail = square_magnitude(image - uniform_filter(image, 3, axes=axes))
+        return np.ravel(uniform_filter(detail, round(64 ** (1 / max(len(axes), 1))), axes=axes))
+
+    def _estimate_noise(self, sensor: _Sensor, mean: Array) -> float:
+        """Where the image is flat, or the operator attenuates it, the residual is noise alone."""
+        energy = self._compute_local_energy(sensor.operator, sensor.y - sensor.operator.apply(mean[None]))
+        return float(np.quantile(energy[self.is_measured], _NOISE_QUANTILE) / self.unit_noise_level)
+
+    def _fit_sensor(self, source: Operator, data: Observations, row: int, mean: Array | None) -> _Sensor:
+        """Refit the parameters of `source`, which is in the user's units, to one signal's estimate."""
+        problem = self.problem
+        assert isinstance(source, SupportsParameters)
+        y = data.y[row : row + 1]
+        unit = data.unit[row].item()
+        estimate = None if mean is None else problem.to_signal(mean[row : row + 1]) * data.batch.unit[row].item()
+        fit = source.fit_parameters((as_complex(y) if problem.part_count == 2 else y) * unit, estimate)
+        operator: Operator = Scaled(fit.operator.for_signal(problem.spec.is_complex), 1 / problem.normalization.norm)
+        if problem.basis is not None:
+            operator = Composition(operator, problem.basis.H)
+        y = (fit.y / unit).astype(np.result_type(y, np.complex64) if problem.part_count == 2 else y.dtype).view(y.dtype)
+        weights = None if fit.weights is None else np.sqrt(fit.weights).repeat(problem.part_count)
+        if isinstance(self.operator, RowWeighted):
+            weights = self.operator.weights * (1 if weights is None else weights)
+        if weights is None:
+            return _Sensor(operator, y, fit)
+        weighted = RowWeighted(operator, weights)
+        return _Sensor(weighted, weighted.weight_measurements(y), fit)
 
     def initialize_state(self, start: InitialEstimate, data: Observations) -> tuple[Message, SplittingState]:
-        mean, y = start.estimate.mean, self.get_measurements(data)
-        constant = self.operator.apply(np.ones_like(mean[:1]))
+        problem = self.problem
+        mean = start.estimate.mean
+        if isinstance(problem.source, SupportsParameters):
+            sensors = [self._fit_sensor(problem.source, data, row, None) for row in range(len(mean))]
+        else:
+            sensors = [_Sensor(self.operator, y) for y in self.get_measurements(data)[:, None]]
+        y = np.concatenate([sensor.y for sensor in sensors])
+        constant = self.operator.apply(problem.to_coefficients(np.ones_like(mean[:1])))
         level = y @ constant.conj().T / cast_like(square_magnitude(constant).sum() + 1e-6 * mean.shape[1], y)
-        variance = compute_row_power(y - level * constant) / (self.field_gain + 1e-30) + 1e-12 * data.batch.power
-        state = SplittingState(np.zeros(variance.shape), np.sqrt(variance), self.get_known_noise_var(data), mean)
+        signal_std = np.sqrt(compute_row_power(y - level * constant) / self.field_gain + 1e-12 * data.batch.power)
+        noise_var = self.get_known_noise_var(data)
+        state = SplittingState(0, np.fromiter(sensors, object), signal_std, noise_var, mean)
         return self.compute_message(start.estimate), state
 
     def measure(
         self, message: Message, data: Observations, state: SplittingState
     ) -> tuple[Evidence, Fit, SplittingState]:
-        iteration, y, noise_var = int(state.iteration[0, 0]), self.get_measurements(data), state.noise_var
-        dual = state.noisy - message.mean if iteration > _WARM_UP_COUNT else np.zeros_like(message.mean)
-        residual = y - self.operator.apply(message.mean - dual)
-        if self.problem.learns_noise and iteration <= _WARM_UP_COUNT:
-            # Where the image is flat, or the operator attenuates it, the residual is noise alone.
-            level = np.quantile(self._compute_local_energy(residual)[:, self.is_measured], _NOISE_QUANTILE, axis=1)
-            noise_var = np.maximum(level[:, None] / self.unit_noise_level, self.get_known_noise_var(data))
-        relative_noise = np.sqrt(noise_var / (self.field_gain + 1e-30)) / state.signal_std
-        sigma = state.signal_std * _get_relative_sigma(iteration, relative_noise)
-        ridges = noise_var / sigma**2
-        if iteration < _WARM_UP_COUNT:
-            ridges = np.minimum(_WARM_UP_RIDGE_FACTOR * ridges, _MAX_WARM_UP_RIDGE * self.field_gain)
-        ridges = np.maximum(ridges, _MIN_RIDGE)
-        solve = partial(self.operator.solve_regularized, tolerance=_SOLVE_TOLERANCE)
-        corrections = map(solve, residual[:, None], ridges[:, 0], strict=True)
-        noisy = message.mean + np.concatenate(list(corrections))
-        error = (_NOMINAL_ERROR * state.signal_std) ** 2
-        state = SplittingState(state.iteration + 1, state.signal_std, noise_var, noisy)
-        return Evidence(noisy, sigma**-2), Fit(noise_var, noise_var + error, noise_var + error, error), state
+        state = self._update_model(message.mean, data, state)
+        iteration, sensors, signal_std, noise_var, _ = state
+        warm_up_count = len(_WARM_UP_SIGMAS)
+        if iteration < warm_up_count:
+            sigma = signal_std * _WARM_UP_SIGMAS[iteration]
+            ridges = np.minimum(_WARM_UP_RIDGE_FACTOR * noise_var / sigma**2, _MAX_WARM_UP_RIDGE * self.field_gain)
+        else:
+            relative_noise = np.sqrt(noise_var / self.field_gain) / signal_std
+            decay = _SIGMA_DECAY ** max(iteration - 3 * warm_up_count, 0)
+            sigma = signal_std * decay * np.clip(_ADMM_SIGMA_FACTOR * relative_noise**0.25, *_ADMM_SIGMA_RANGE)
+            ridges = noise_var / sigma**2
+        centers = 2 * message.mean - state.noisy if iteration > warm_up_count else message.mean
+        noisy = np.array(message.mean)
+        for row, (operator, y, _) in enumerate(sensors):
+            residual = y - operator.apply(centers[row : row + 1])
+            noisy[row] += operator.solve_regularized(residual, max(ridges[row, 0], _MIN_RIDGE), _SOLVE_TOLERANCE)[0]
+        error = (_NOMINAL_ERROR * signal_std) ** 2
+        fit = Fit(noise_var, noise_var + error, noise_var + error, error)
+        if sensors[0].fit is not None:
+            fit = fit._replace(model_error=np.array([[sensor.fit.model_error] for sensor in sensors]))
+        return Evidence(noisy, sigma**-2), fit, state._replace(iteration=iteration + 1, noisy=noisy)
+
+    def _update_model(self, mean: Array, data: Observations, state: SplittingState) -> SplittingState:
+        """Refit the noise throughout the warm-up, and the operator's parameters in, at and after its end."""
+        warm_up_count = len(_WARM_UP_SIGMAS)
+        sensors = state.sensors.copy()
+        noise_var = state.noise_var
+        if state.iteration in (warm_up_count // 2, warm_up_count, 3 * warm_up_count // 2):
+            for row, sensor in enumerate(state.sensors):
+                if sensor.fit is not None:
+                    sensors[row] = self._fit_sensor(sensor.fit.operator, data, row, mean)
+        if self.problem.learns_noise and state.iteration <= warm_up_count:
+            estimates = np.vstack(list(map(self._estimate_noise, sensors, mean, strict=True)))
+            noise_var = np.maximum(estimates, self.get_known_noise_var(data))
+        return state._replace(sensors=sensors, noise_var=noise_var)
 
     def apply_signal_step[S](
         self, evidence: Evidence, data: Observations, state: SplittingState, step_state: S
@@ -116,9 +180,6 @@ class Splitting(ImageSolver[SplittingState]):
         variance = cast_like((_NOMINAL_ERROR * state.signal_std) ** 2, estimate.mean)
         return Estimate(estimate.mean, np.broadcast_to(variance, estimate.mean.shape)), step_state
 
-
-def _get_relative_sigma(iteration: int, relative_noise: Array) -> Array | float:
-    if iteration < _WARM_UP_COUNT:
-        return float(np.geomspace(_FIRST_SIGMA, _LAST_WARM_UP_SIGMA, _WARM_UP_COUNT)[iteration])
-    sigma = np.clip(_ADMM_SIGMA_FACTOR * relative_noise**0.25, *_ADMM_SIGMA_RANGE)
-    return sigma * _SIGMA_DECAY ** max(iteration - _DECAY_START, 0)
+    def get_learned_parameters(self, data: Observations, state: SplittingState) -> NamedArrays:
+        entries = [sensor.fit.learned for sensor in state.sensors if sensor.fit is not None]
+        return {name: np.array([entry[name] for entry in entries]) for name in (entries[0] if entries else ())}

@@ -14,15 +14,13 @@ from ampkit.inference.coherence import Coherence
 from ampkit.inference.convergence import Controls
 from ampkit.inference.execution import PlanExecutor
 from ampkit.inference.outcome import STATUS_CODES, Outcome, is_exact
-from ampkit.inference.planning import Calibration, Plan, select_plan
+from ampkit.inference.planning import Calibration, select_plan
 from ampkit.operators.transforms import DCT
 from ampkit.operators.wavelet import Wavelet
 from ampkit.result import Status
 from ampkit.solvers.expectation_propagation import ExpectationPropagation
 from ampkit.solvers.problem import Problem
-from ampkit.solvers.projection import Projection
 from ampkit.solvers.subbands import SubbandVAMP
-from ampkit.solvers.vamp import VAMP
 from ampkit.steps import SignalSpec
 
 type ProblemFactory = Callable[..., Problem]  # Takes `basis`, and optionally another operator as `A`.
@@ -57,8 +55,6 @@ class Candidate:
     def __init__(self, problem: Problem, *, role: Role = Role.SCORED) -> None:
         self.problem, self.analysis, self.model = problem, Analysis(problem), get_model(problem)
         plan, has_basis = select_plan(self.analysis, problem.traits), problem.basis is not None
-        if role is Role.SCORED and Projection in (plan.solver, plan.fallback):  # Its last step gives no valid evidence.
-            plan = Plan(VAMP if plan.solver is Projection else plan.solver)
         # A comparison with the process covers what a bootstrap would find, except VAMP's wrong exact supports.
         if role is Role.TRIAL or (role is Role.SCORED and (has_basis or plan.solver is ExpectationPropagation)):
             plan = plan._replace(calibration=Calibration.NONE)
