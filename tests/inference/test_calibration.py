@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from scipy.linalg import block_diag
 from scipy.ndimage import gaussian_filter1d
 
 import ampkit
@@ -33,3 +34,11 @@ def test_bootstrap_covers_unmeasured_subband(rng):
     A, x = build_blur(256, 2), np.cumsum(PRIOR.sample((4, 256), rng), 1)
     result = ampkit.recover(x @ A.T, A, basis="haar")
     assert 0.2 < result.variance.mean() / np.mean((result.mean - x) ** 2) < 5
+
+
+def test_large_diagonal_blocks_are_not_overconfident(rng):
+    A, x = block_diag(*rng.standard_normal((3, 80, 160))), priors.GaussBernoulli(0.17).sample((6, 480), rng)
+    result = ampkit.recover(x @ A.T, A, priors.SparseMixture())
+    errors = ((result.mean - x) ** 2).mean(1)
+    assert (errors < 4 * result.variance.mean(1) + 1e-6)[result.converged].all()
+    assert np.median(errors) < 1e-6

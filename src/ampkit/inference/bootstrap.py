@@ -15,7 +15,6 @@ from ampkit.solvers.problem import Problem
 
 _MAX_VARIANCE_GROWTH = 3  # A signal whose calibration adds more than this multiple has not converged,
 _BOOTSTRAP_TOLERANCE = 0.02  # unless that is below this share of its power.
-_MAX_BOOTSTRAP_ERROR_RATIO = 1.25  # Error over variance that is put down to chance.
 
 
 class BootstrapCalibrator(Calibrator):
@@ -30,7 +29,7 @@ class BootstrapCalibrator(Calibrator):
         error = compute_row_mean(trial.errors)
         reported = compute_row_mean(trial.outcome.variance) * trial.scale**2
         power = trial.outcome.power * trial.scale**2
-        is_unreported = error > _MAX_BOOTSTRAP_ERROR_RATIO * reported + 1e-6 * power
+        is_unreported = error > reported + 1e-6 * power
         # An estimate that shares a value among similar columns has less power than the truth, and so has its shuffle.
         power_ratio = np.clip(outcome.power / power, 1, 2)
         spread_errors = (trial.errors + error) / 2  # Errors recur nearby, not on the same entries.

@@ -51,7 +51,9 @@ def _probe_columns(operator: Operator, dtype: np.dtype[np.inexact]) -> tuple[flo
         shares = square_magnitude(np.delete(products, index) / (products[index] + 1e-30))
         chance = 4.5 * shares.sum() ** 2 / size  # Gaussian products give 3 for the 4.5.
         largest = shares.max(initial=0) - 2 * np.log(size) * shares.sum() / size  # Likewise beyond chance.
-        excesses.append(max(shares @ shares - chance, max(largest, 0) ** 2))
+        # If most columns are orthogonal to it, as among blocks, errors stay local and one variance cannot hold.
+        is_local = 0 < 2 * np.count_nonzero(shares > 1e-12) < size
+        excesses.append(max(shares @ shares - chance, max(largest, 0) ** 2, is_local * 2 * _MILD_COHERENCE))
         powers.append(products[index])
     return float(np.mean(excesses)), np.array(powers)
 

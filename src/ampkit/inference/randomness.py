@@ -51,7 +51,8 @@ def _has_iid_spectrum(problem: Problem) -> bool:
     once, twice = (operator.sketch(probes) or operator).residual_and_adjoint(probes, zeros)
     moment = compute_row_power(twice).mean() * column_count / (compute_row_power(once).mean() * row_count)
     chance = (min(1, 2 * problem.rate) / (probe_count * min(row_count, problem.unknown_count))) ** 0.5
-    return bool(abs(moment / (1 + 1 / problem.rate) - 1) < 0.02 + 3 * chance)
+    # AMP tolerates a few percent at any size, so a large operator is held to no more than one of moderate size.
+    return bool(abs(moment / (1 + 1 / problem.rate) - 1) < max(0.06, 0.02 + 3 * chance))
 
 
 def compute_column_power_std(problem: Problem) -> float:

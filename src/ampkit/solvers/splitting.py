@@ -34,14 +34,11 @@ _WARM_UP_SIGMAS = np.geomspace(1.5, 0.13, 8)
 # ADMM's σ, in the same units, is this factor times the fourth root of the relative noise, within this range.
 _ADMM_SIGMA_FACTOR = 0.48
 _ADMM_SIGMA_RANGE = 0.18, 0.45
-# The warm-up's ridge is scaled by the first, and at most the second times the operator's gain on a photograph.
-# Otherwise too high a noise estimate would smooth the image, and so confirm itself.
-_WARM_UP_RIDGE_FACTOR = 0.3
+# Times the operator's gain on a photograph. A larger ridge would smooth the image, and confirm too high a noise level.
 _MAX_WARM_UP_RIDGE = 0.2
 _SIGMA_DECAY = 0.93  # A late decay makes ADMM converge for any bounded denoiser (Chan, Wang and Elgendy, 2017).
 _SOLVE_TOLERANCE = 4e-2  # Of conjugate gradients. The next iteration corrects what a solve leaves.
 _MIN_RIDGE = 1e-3  # Smaller costs conjugate-gradient steps, and ADMM reaches the same fixed point.
-_NOISE_RIDGE = 3e-3  # The smaller, the more the noise estimate rests on directions that the signal hardly reaches.
 _NOISE_QUANTILE = 0.08  # The noise is read from this share of the windows.
 _NOMINAL_ERROR = 0.12  # In the same units as σ: the error bar to which the stopping test refers.
 
@@ -89,7 +86,7 @@ class Splitting(ImageSolver[SplittingState]):
         """Return the mean square, in windows of about 64 entries, of the detail in a residual's least-squares image."""
         spec = self.problem.spec
         axes = spec.spatial_axes
-        image = operator.solve_regularized(residual, _NOISE_RIDGE, _SOLVE_TOLERANCE)
+        image = operator.solve_regularized(residual, _MIN_RIDGE, _SOLVE_TOLERANCE)
         image = self.problem.to_signal(image).reshape(spec.shape)
         detail = square_magnitude(image - uniform_filter(image, 3, axes=axes))
         return np.ravel(uniform_filter(detail, round(64 ** (1 / max(len(axes), 1))), axes=axes))
@@ -142,7 +139,7 @@ class Splitting(ImageSolver[SplittingState]):
         warm_up_count = len(_WARM_UP_SIGMAS)
         if iteration < warm_up_count:
             sigma = signal_std * _WARM_UP_SIGMAS[iteration]
-            ridges = np.minimum(_WARM_UP_RIDGE_FACTOR * noise_var / sigma**2, _MAX_WARM_UP_RIDGE * self.field_gain)
+            ridges = np.minimum(noise_var / sigma**2, _MAX_WARM_UP_RIDGE * self.field_gain)
         else:
             relative_noise = np.sqrt(noise_var / self.field_gain) / signal_std
             decay = _SIGMA_DECAY ** max(iteration - 3 * warm_up_count, 0)
