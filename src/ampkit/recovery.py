@@ -57,6 +57,7 @@ def recover(
         start: A first estimate, shaped like one signal or like the batch.
         solver: "auto", "amp", "vamp", or "no-onsager" (AMP without its memory, for comparison).
         max_iterations: The step limit, which never changes the solver. The default depends on the prior and the size.
+            The solver "vamp-entries" returns its average after 70 steps, whatever the limit, unless `tolerance` is 0.
         tolerance: A signal stops when its undamped step is below this share of its error bar. 0 never stops early.
         damping: The weight of the old estimate in each step, from 0 to below 1. By default it adapts.
         callback: Called after every iteration with an `Iterate`.

@@ -11,6 +11,9 @@ from numpy.typing import DTypeLike
 from ampkit.backend.devices import get_device, get_namespace, is_numpy, map_arrays
 from ampkit.backend.types import Array, Shape
 
+# Added to a divisor that may be zero. Its reciprocal leaves room for ordinary factors in that precision.
+TINY_SINGLE = float(np.finfo(np.float32).tiny / np.finfo(np.float32).eps)
+TINY_DOUBLE = float(np.finfo(np.float64).tiny / np.finfo(np.float64).eps)
 _DEVICE_CHECK_INTERVAL = 4  # Longer saves transfers, and wastes more iterations.
 
 

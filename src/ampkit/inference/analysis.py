@@ -4,7 +4,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ampkit.backend.arrays import square_magnitude
+from ampkit.backend.arrays import TINY_SINGLE, square_magnitude
 from ampkit.channels import Outliers
 from ampkit.inference.coherence import Coherence, classify_coherence, has_parallel_columns
 from ampkit.inference.randomness import compute_column_power_std, has_iid_entries, whitens_errors
@@ -164,7 +164,9 @@ class Analysis:
         assert problem.prior_moments is not None
         factors = problem.prior_moments.factors[:16]
         patterns = problem.to_solver_estimate(Estimate(factors, factors)).mean
-        gain = square_magnitude(problem.operator.apply(patterns)).sum() / (square_magnitude(patterns).sum() + 1e-30)
+        gain = square_magnitude(problem.operator.apply(patterns)).sum() / (
+            square_magnitude(patterns).sum() + TINY_SINGLE
+        )
         return not 0.5 < gain < 2
 
     @property

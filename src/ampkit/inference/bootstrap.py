@@ -5,7 +5,7 @@ So recover a shuffled copy of the estimate, and add the error that this run fail
 
 import numpy as np
 
-from ampkit.backend.arrays import compute_row_mean, square_magnitude
+from ampkit.backend.arrays import TINY_DOUBLE, compute_row_mean, square_magnitude
 from ampkit.backend.types import Array
 from ampkit.inference.calibration import Calibrator, Trial
 from ampkit.inference.outcome import STATUS_CODES, Outcome, is_exact
@@ -33,7 +33,7 @@ class BootstrapCalibrator(Calibrator):
         # An estimate that shares a value among similar columns has less power than the truth, and so has its shuffle.
         power_ratio = np.clip(outcome.power / power, 1, 2)
         spread_errors = (trial.errors + error) / 2  # Errors recur nearby, not on the same entries.
-        added = np.where(is_unreported, power_ratio * (1 - reported / (error + 1e-300)) * spread_errors, 0)
+        added = np.where(is_unreported, power_ratio * (1 - reported / (error + TINY_DOUBLE)) * spread_errors, 0)
         limit = np.maximum(_MAX_VARIANCE_GROWTH * compute_row_mean(outcome.variance), _BOOTSTRAP_TOLERANCE * power)
         status = (compute_row_mean(added) > limit)[:, 0] * STATUS_CODES[Status.STEP_LIMIT]
         return outcome._replace(variance=outcome.variance + added, status=np.maximum(outcome.status, status))
@@ -56,7 +56,9 @@ def _shuffle_signal(problem: Problem, signal: Array, rng: np.random.Generator) -
 def _fill_empty_subbands(subbands: list[Array]) -> Array:
     """A subband that is hardly measured is learned as empty. Extrapolate it from the two before."""
     for index in range(2, len(subbands)):
-        older, last, power = (square_magnitude(values).mean() + 1e-300 for values in subbands[index - 2 : index + 1])
+        older, last, power = (
+            square_magnitude(values).mean() + TINY_DOUBLE for values in subbands[index - 2 : index + 1]
+        )
         if power < 1e-4 * last:
             subbands[index] = np.resize(subbands[index - 1], len(subbands[index])) * min(last / older, 1) ** 0.5
     return np.concatenate(subbands)

@@ -4,7 +4,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from ampkit.backend.arrays import compute_row_rms, create_probe_rng, draw_gaussian_noise, square_magnitude
+from ampkit.backend.arrays import TINY_SINGLE, compute_row_rms, create_probe_rng, draw_gaussian_noise, square_magnitude
 from ampkit.backend.types import Array
 from ampkit.operators.base import Operator, Scaled
 from ampkit.operators.matrices import Matrix
@@ -48,7 +48,7 @@ def _probe_columns(operator: Operator, dtype: np.dtype[np.inexact]) -> tuple[flo
     powers = []
     for index in create_probe_rng().choice(size, min(_PROBED_COLUMN_COUNT, size), replace=False):
         products = np.abs(operator.apply_adjoint(operator.apply(np.eye(1, size, index, dtype))))[0].astype(float)
-        shares = square_magnitude(np.delete(products, index) / (products[index] + 1e-30))
+        shares = square_magnitude(np.delete(products, index) / (products[index] + TINY_SINGLE))
         chance = 4.5 * shares.sum() ** 2 / size  # Gaussian products give 3 for the 4.5.
         largest = shares.max(initial=0) - 2 * np.log(size) * shares.sum() / size  # Likewise beyond chance.
         # If most columns are orthogonal to it, as among blocks, errors stay local and one variance cannot hold.

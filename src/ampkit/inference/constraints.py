@@ -45,7 +45,8 @@ def is_nonnegative(step: SignalStep) -> bool:
 
 def project_nonnegative(problem: Problem, estimate: Estimate, evidence: Evidence) -> Estimate:
     """Set the signal's negative entries to zero. These no longer respond to the evidence, so the divergence falls."""
-    xp, signal = get_namespace(estimate.mean), problem.to_signal(estimate.mean)
+    xp = get_namespace(estimate.mean)
+    signal = problem.to_signal(estimate.mean)
     if is_known_true(is_kept := ~(signal < 0)):
         return estimate
     responsive = xp.astype(is_kept, signal.dtype)

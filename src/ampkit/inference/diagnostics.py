@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ampkit.backend.arrays import compute_row_dot, compute_row_mean, compute_row_power
+from ampkit.backend.arrays import TINY_DOUBLE, compute_row_dot, compute_row_mean, compute_row_power
 from ampkit.backend.types import Array
 from ampkit.channels import Channel
 from ampkit.inference.outcome import STATUS_CODES
@@ -115,8 +115,8 @@ def _compute_inflation(problem: Problem, error: Array, data: Observations, fit: 
     # A step that was given σ from the residual has already allowed for its ordinary fluctuation.
     level = fit.predicted - fit.signal_error * problem.traits.trusts_variance
     fluctuation = 3 * (2 / problem.operator.shape[0]) ** 0.5 * level
-    inflation = 1 + np.maximum(fit.residual - fit.predicted - fluctuation, 0) / (fit.signal_error + floor + 1e-300)
+    inflation = 1 + np.maximum(fit.residual - fit.predicted - fluctuation, 0) / (fit.signal_error + floor + TINY_DOUBLE)
     if problem.learns_noise and isinstance(problem.step, SupportsLearning):
         share = np.interp(error / data.power, _UNRESOLVED_RAMP, (0, 1))
-        inflation += share * fit.noise_var / (error + 1e-300)
+        inflation += share * fit.noise_var / (error + TINY_DOUBLE)
     return inflation

@@ -9,7 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ampkit.backend.arrays import cast_like, compute_row_mean, compute_row_power, is_known_true, select_rows
+from ampkit.backend.arrays import (
+    TINY_SINGLE,
+    cast_like,
+    compute_row_mean,
+    compute_row_power,
+    is_known_true,
+    select_rows,
+)
 from ampkit.backend.devices import HOST, Device, get_namespace, to_numpy
 from ampkit.backend.threads import is_user_defined
 from ampkit.backend.types import Array, NamedArrays
@@ -79,14 +86,17 @@ def select_run_device(solver: Solver, controls: Controls) -> Device:
 def _iterate(
     solver: Solver, y: Array, indices: Array, start: Start, controls: Controls, baseline: float, device: Device
 ) -> Outcome:
-    problem, monitor, xp = solver.problem, ConvergenceMonitor(solver, controls), device.namespace
+    problem = solver.problem
+    monitor = ConvergenceMonitor(solver, controls)
+    xp = device.namespace
     data, initial, step_state = initialize_run(
         problem, y, indices, None if solver.has_fixed_schedule else start, solver.uses_initial_estimate, device
     )
     first = initial.estimate
     message, solver_state = solver.initialize_state(initial._replace(estimate=problem.to_solver_estimate(first)), data)
     signals = _Signals(np.arange(len(y)), data, monitor.initialize_state(first), solver_state, step_state)
-    finished, history = list[_Stopped](), list[tuple[Array, Array]]()
+    finished = list[_Stopped]()
+    history = list[tuple[Array, Array]]()
 
     for iteration in count(1):
         rows, data, progress, solver_state, step_state, max_residual = signals
@@ -104,7 +114,7 @@ def _iterate(
         is_stable = is_stable & xp.isfinite(progress.step_power + progress.error)
         signals = _Signals(rows, data, progress, solver_state, step_state, max_residual)
 
-        sigma = xp.sqrt(compute_row_mean(1 / xp.maximum(evidence.precision, 1e-30))) * data.batch.unit
+        sigma = xp.sqrt(compute_row_mean(1 / xp.maximum(evidence.precision, TINY_SINGLE))) * data.batch.unit
         history.append((rows, _create_history_entries(signals, sigma, fit)))
         if controls.callback is not None:
             controls.callback(_create_iterate(solver, iteration, estimate, step_evidence.noisy, sigma, data))
@@ -132,7 +142,8 @@ def _damp_message(new: Message, old: Message, damping: Array) -> Message:
 
 
 def _create_history_entries(signals: _Signals, sigma: Array, fit: Fit) -> Array:
-    progress, unit = signals.progress, signals.data.batch.unit
+    progress = signals.progress
+    unit = signals.data.batch.unit
     columns = progress.step_power**0.5 * unit, sigma, progress.error * unit**2, fit.residual * signals.data.unit**2
     return get_namespace(sigma).concat(columns, axis=1)
 
@@ -149,7 +160,9 @@ def _assemble_history(steps: list[tuple[Array, Array]]) -> Array:
 def _create_iterate(
     solver: Solver, iteration: int, estimate: Estimate, noisy: Array, sigma: Array, data: Observations
 ) -> Iterate:
-    problem, unit, shape = solver.problem, data.batch.unit, (-1, *solver.problem.spec.shape)
+    problem = solver.problem
+    unit = data.batch.unit
+    shape = (-1, *problem.spec.shape)
     xp = get_namespace(noisy)
     mean, noisy = (xp.reshape(problem.to_signal(values) * unit, shape) for values in (estimate.mean, noisy))
     variance = xp.reshape(problem.to_signal_variance(estimate.variance) * unit**2, shape)
@@ -167,11 +180,13 @@ def _stop_signals(
     iteration: int,
 ) -> _Stopped:
     """Finalize signals on their device. A diverged signal gets its row of `first` back."""
-    xp, estimate = get_namespace(is_stable), compute_final_estimate(signals.progress, has_converged)
+    xp = get_namespace(is_stable)
+    estimate = compute_final_estimate(signals.progress, has_converged)
     mean, variance, *_ = solver.finalize(estimate, signals.data, signals.solver_state, signals.step_state)
     if not is_known_true(is_stable):
         first = select_rows(first, signals.rows)
-        mean, variance = xp.where(is_stable, mean, first.mean), xp.where(is_stable, variance, first.variance)
+        mean = xp.where(is_stable, mean, first.mean)
+        variance = xp.where(is_stable, variance, first.variance)
     estimate = Estimate(mean, variance, anomaly_score=signals.progress.estimate.anomaly_score)
     is_state_read = isinstance(solver.problem.step, SupportsLearning | SupportsInclusion)
     step_state = signals.step_state if is_state_read else None
@@ -185,7 +200,9 @@ def _stop_signals(
 def _finish_signals(solver: Solver, stopped: _Stopped, misfit_baseline: float) -> Outcome:
     """Diagnose signals that have stopped, on the host."""
     rows, data, estimate, evidence, fit, step_state, learned, has_converged, is_stable, iteration = stopped
-    problem, signal_count, (mean, variance, *_) = solver.problem, len(rows), estimate
+    problem = solver.problem
+    signal_count = len(rows)
+    mean, variance, *_ = estimate
     status = np.where(has_converged, STATUS_CODES[Status.CONVERGED], STATUS_CODES[Status.STEP_LIMIT])
     status = np.where(is_stable, status, STATUS_CODES[Status.DIVERGED])
     diagnosis = diagnose_fit(problem, estimate, data, fit._replace(residual=fit.residual / misfit_baseline), status)

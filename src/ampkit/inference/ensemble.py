@@ -9,7 +9,14 @@ from dataclasses import replace
 import numpy as np
 from scipy.optimize import lsq_linear
 
-from ampkit.backend.arrays import ProbeStream, compute_row_mean, compute_row_power, create_probe_rng, square_magnitude
+from ampkit.backend.arrays import (
+    TINY_SINGLE,
+    ProbeStream,
+    compute_row_mean,
+    compute_row_power,
+    create_probe_rng,
+    square_magnitude,
+)
 from ampkit.backend.types import Array
 from ampkit.inference.calibration import Calibrator, simulate_measurements
 from ampkit.inference.convergence import Controls
@@ -60,7 +67,7 @@ class EnsembleCalibrator(Calibrator):
             self.misfit_baseline = float(np.clip(baseline, 1, 10))
         features = trial.outcome.variance.mean(1)
         errors = compute_row_mean(trial.errors)
-        levels = features[:, :2].sum(1, keepdims=True) + errors + 1e-30
+        levels = features[:, :2].sum(1, keepdims=True) + errors + TINY_SINGLE
         matrix = np.vstack([np.nan_to_num(features / levels), _WEIGHT_RIDGE * np.eye(3)])
         targets = np.append(np.nan_to_num(errors / levels), _WEIGHT_RIDGE * self._weights)
         weights = lsq_linear(matrix, targets, bounds=([0.25, 0, 0], [4, 4, 2])).x
@@ -91,7 +98,9 @@ class EnsembleCalibrator(Calibrator):
             members.append(super().recover(y, indices, perturbed, replace(controls, callback=None)))
         means = np.stack([member.mean for member in members])
         variances = np.stack([member.variance for member in members])
-        weights = 1 / (variances.mean(2, keepdims=True, dtype=float) + 1e-30)  # A failed run has a large variance.
+        weights = 1 / (
+            variances.mean(2, keepdims=True, dtype=float) + TINY_SINGLE
+        )  # A failed run has a large variance.
         weights /= weights.sum(0)
         mean = (weights * means).sum(0)
         spread = (weights * square_magnitude(means - mean)).sum(0)
@@ -105,13 +114,13 @@ class EnsembleCalibrator(Calibrator):
         offset = self._estimate_linearly(y).mean - outcome.mean
         # Of two estimates with known errors at a known distance, this combination has the least error.
         error = compute_row_mean(variance)
-        distance = compute_row_power(offset) + 1e-30
+        distance = compute_row_power(offset) + TINY_SINGLE
         linear_error = np.maximum(square_magnitude(self._linear_errors).mean(), distance)
         share = np.clip((error - linear_error + distance) / (2 * distance), 0, 1)
         combined_error = (1 - share) * error + share * linear_error - share * (1 - share) * distance
         shift = share * self._remove_measured_part(offset)
         variance += square_magnitude(shift)  # The shift is an error where the prior was sure, and right.
-        variance *= combined_error / (compute_row_mean(variance) + 1e-30)
+        variance *= combined_error / (compute_row_mean(variance) + TINY_SINGLE)
         # The linear estimate can leave the range of the prior's signals.
         low = np.minimum(self._signals.min() / self._unit, outcome.mean)
         high = np.maximum(self._signals.max() / self._unit, outcome.mean)

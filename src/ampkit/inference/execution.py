@@ -44,14 +44,14 @@ class PlanExecutor:
         """Recover a chunk of signals. The arguments are those of `run_solver`."""
         plan = self.plan
         outcome = self._get_calibrator(plan.solver).run(y, indices, start, controls)
-        has_failed = (outcome.status >= STATUS_CODES[plan.fallback_status]) & ~self.is_cut_short(outcome, controls)
+        has_failed = (outcome.status >= STATUS_CODES[plan.fallback_status]) & ~self.has_reached_limit(outcome, controls)
         if plan.fallback is not None and len(rows := np.flatnonzero(has_failed)):
             retry = self._get_calibrator(plan.fallback).run(*select_rows((y, indices, start), rows), controls)
             if (is_better := retry.status < outcome.status[rows]).any():
                 outcome = replace_rows(outcome, rows[is_better], select_rows(retry, is_better))
         return outcome._replace(mean=np.maximum(outcome.mean, 0)) if self.problem.nonnegative else outcome
 
-    def is_cut_short(self, outcome: Outcome, controls: Controls) -> Array:
+    def has_reached_limit(self, outcome: Outcome, controls: Controls) -> Array:
         """Return whether each signal stopped at a limit that the caller set, which is not a failure of the solver."""
         default_limit = get_default_max_iterations(self.solver)
         limit = controls.max_iterations or default_limit

@@ -3,6 +3,8 @@
 import numpy as np
 
 from ampkit.backend.arrays import (
+    TINY_DOUBLE,
+    TINY_SINGLE,
     cast_like,
     compute_row_mean,
     compute_row_power,
@@ -21,8 +23,11 @@ from ampkit.steps import MIN_POWER, Estimate, InitialEstimate, Measurements, Sup
 type Start = Array | Estimate | None  # The user's (batch, N) signals, or an estimate in working units.
 
 # Noise to be learned starts at this share of the measurements' power. A denoiser cannot lower it later.
-_INITIAL_NOISE_SHARE, _INITIAL_DENOISER_NOISE_SHARE = 1e-2, 1e-6
-_SINGLE_ROUNDING, _DOUBLE_ROUNDING = 3e-7, 1e-12  # The relative error of a product, which counts as noise.
+_INITIAL_NOISE_SHARE = 1e-2
+_INITIAL_DENOISER_NOISE_SHARE = 1e-6
+# The relative error of a product, which counts as noise.
+_SINGLE_ROUNDING = 3e-7
+_DOUBLE_ROUNDING = 1e-12
 _MAX_CHANNEL_SCALE = 1e100  # A channel computes variances in the user's units, which must stay in range.
 _SPECTRAL_STEP_COUNT = 40
 
@@ -32,7 +37,8 @@ def initialize_run(
 ) -> tuple[Observations, InitialEstimate, object]:
     """Return the observations, the first estimate and the signal step's first state, all on `device`."""
     data, estimate, step_state = _scale_measurements(problem, y, indices, device)
-    channel, step = problem.channel, problem.step
+    channel = problem.channel
+    step = problem.step
     is_scale_known = channel is None or channel.shows_scale or problem.traits.unit
     if isinstance(start, Estimate):
         initial = InitialEstimate(device.move(start))
@@ -53,7 +59,8 @@ def initialize_run(
 def _scale_measurements(
     problem: Problem, y: Array, indices: Array, device: Device
 ) -> tuple[Observations, Estimate, object]:
-    spec, channel = problem.spec, problem.channel
+    spec = problem.spec
+    channel = problem.channel
     z, rough_noise_var = problem.estimate_projections(y)
     batch = create_batch(problem.step, spec, indices, problem.estimate_signal_rms(z))
     unit = batch.unit * problem.normalization.norm
@@ -62,7 +69,8 @@ def _scale_measurements(
             f"with a channel, A x must have a scale from {1 / _MAX_CHANNEL_SCALE:g} to {_MAX_CHANNEL_SCALE:g}, "
             f"got {unit.min():g} to {unit.max():g}: rescale y and A"
         )
-    z, rough_noise_var = z / unit, rough_noise_var / unit / unit  # unit² may be out of range.
+    z = z / unit
+    rough_noise_var = rough_noise_var / unit / unit  # unit² may be out of range.
     is_single = any(map(is_single_precision, (y.dtype, spec.dtype, problem.source.dtype)))
     rounding = (_SINGLE_ROUNDING if is_single else _DOUBLE_ROUNDING) ** 2 * compute_row_power(z) + MIN_POWER
     z = (problem.remove_mean(z) if problem.normalization.is_centered else z).astype(spec.dtype, copy=False)
@@ -99,16 +107,18 @@ def _compute_phaseless_start(problem: Problem, estimate: Estimate, data: Observa
     else from the spectral estimate.
     """
     assert data.channel_input is not None
-    intensity, power = square_magnitude(data.channel_input), data.batch.power
-    intensity /= np.maximum(compute_row_mean(intensity), 1e-300)
+    intensity = square_magnitude(data.channel_input)
+    power = data.batch.power
+    intensity /= np.maximum(compute_row_mean(intensity), TINY_DOUBLE)
     needs_start = (compute_row_power(estimate.mean) <= 0.1 * power) & intensity.any(1, keepdims=True)
     constant = problem.to_coefficients(np.ones((1, problem.spec.size), problem.spec.dtype))
     response = square_magnitude(problem.operator.apply(constant)).reshape(1, -1, problem.part_count).sum(2)
     # This estimates the squared overlap. An image denoiser succeeds from even a small one.
-    overlap = compute_row_mean(response / max(response.mean(), 1e-30) * (intensity - 1))
-    overlap /= compute_row_power(intensity - 1) + 1e-300
+    overlap = compute_row_mean(response / max(response.mean(), TINY_SINGLE) * (intensity - 1))
+    overlap /= compute_row_power(intensity - 1) + TINY_DOUBLE
     is_constant = overlap > (0.05 if problem.traits.is_spatial else 0.15 + 5 / intensity.shape[1] ** 0.5)
-    direction, overlap = np.repeat(constant, len(power), 0), np.where(is_constant, np.clip(overlap, 0.1, 0.9), 0.5)
+    direction = np.repeat(constant, len(power), 0)
+    overlap = np.where(is_constant, np.clip(overlap, 0.1, 0.9), 0.5)
     if (rows := (needs_start & ~is_constant)[:, 0]).any():
         direction[rows] = _compute_spectral_directions(problem, intensity[rows], data.batch.indices[rows])
     mean = direction * cast_like(np.sqrt(overlap * power / compute_row_power(direction)), direction)
@@ -118,7 +128,9 @@ def _compute_phaseless_start(problem: Problem, estimate: Estimate, data: Observa
 
 def _compute_spectral_directions(problem: Problem, intensity: Array, indices: Array) -> Array:
     """The leading eigenvector of each Aᴴ diag(weights) A, with the weights that give the largest overlap."""
-    operator, spec, basis = problem.operator, problem.spec, list[Array]()
+    operator = problem.operator
+    spec = problem.spec
+    basis = list[Array]()
     is_complex = spec.is_complex or problem.part_count == 2
     offset = max((problem.rate * (1 if is_complex else 2)) ** 0.5 - 1, 0.1)
     weights = np.repeat((intensity - 1) / (intensity + offset), problem.part_count, 1).astype(spec.real_dtype)

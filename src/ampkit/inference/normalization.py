@@ -21,10 +21,12 @@ from ampkit.solvers.problem import Normalization
 
 MAX_DENSIFIED_ENTRIES = 1 << 23  # Up to here any operator can be written out, and is then treated like its array.
 # Past this side, a matrix below this density is solved sooner by conjugate gradients than it is decomposed.
-_MAX_SPARSE_DECOMPOSED_SIDE, _MAX_SPARSE_DENSITY = 600, 0.02
+_MAX_SPARSE_DECOMPOSED_SIDE = 600
+_MAX_SPARSE_DENSITY = 0.02
 _DENSITY_GROWTH_SIDE = 1000  # Past this side the density limit grows in proportion, as a decomposition's cost does.
 _MIN_GAIN_DEVIATION = 0.08  # Columns whose norms differ by less are not worth the cost of a gain.
-_MIN_PROBE_COUNT, _MAX_PROBE_COUNT = 8, 64  # For the mean column norm, and for each column's.
+_MIN_PROBE_COUNT = 8  # For the mean column norm.
+_MAX_PROBE_COUNT = 64  # For each column's.
 _MEAN_PROBE_ENTRIES = 1 << 16  # This many random entries give the mean column norm to about 0.3%.
 
 
@@ -118,9 +120,12 @@ def _normalize_matrix(matrix: Matrix, allows_gain: bool, allows_centering: bool)
     if not matrix.is_sparse and _is_large_and_sparse(matrix):
         matrix = Matrix(sparse.csr_array(matrix.array))
     matrix, scale = _rescale_extreme_entries(matrix)
-    (row_count, column_count), (sums, column_powers, _) = matrix.shape, matrix.moments()
+    row_count, column_count = matrix.shape
+    sums, column_powers, _ = matrix.moments()
     # A mean shows as one large singular value, along the vector of ones. Scale that direction down to the rest.
-    total, mean_power, mean_weight = float(column_powers.sum()), float(square_magnitude(sums).sum()) / row_count, 0.0
+    total = float(column_powers.sum())
+    mean_power = float(square_magnitude(sums).sum()) / row_count
+    mean_weight = 0.0
     typical_power = (total - mean_power) / max(row_count - 1, 1)
     chance = 4 / column_count**0.5 + (row_count / column_count) ** 0.5
     has_mean = row_count > 8 and mean_power > typical_power * (1 + chance) and typical_power > 1e-14 * total

@@ -76,7 +76,8 @@ def is_exact(outcome: Outcome) -> Array:
 
 def pool_draws(draws: Sequence[Outcome]) -> Outcome:
     """Return the mean and variance of several posterior draws."""
-    means, count = np.stack([draw.mean for draw in draws]), len(draws)
+    means = np.stack([draw.mean for draw in draws])
+    count = len(draws)
     variance = means.var(0, ddof=1) * (1 + 1 / count) + draws[0].variance / count
     return pool_diagnostics(draws)._replace(mean=means.mean(0), variance=variance)
 

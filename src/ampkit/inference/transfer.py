@@ -40,6 +40,7 @@ def preserve_array_library[**P](entry_point: Callable[P, Result]) -> Callable[P,
 
 
 def _convert_result(result: Result, device: Device) -> Result:
-    names, sampler = ("mean", "variance", "inclusion_probability"), result._sampler
+    names = ("mean", "variance", "inclusion_probability")
+    sampler = result._sampler
     arrays: dict[str, Any] = {name: device.convert(x) for name in names if (x := getattr(result, name)) is not None}
     return replace(result, **arrays, _sampler=sampler and (lambda count, seed: device.convert(sampler(count, seed))))

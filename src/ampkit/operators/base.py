@@ -73,7 +73,8 @@ class Operator(ABC):
 
         Returns `(M,)` or `(batch, M)` on the device of `x`. Raises `ValueError` for another shape, NaN or infinity.
         """
-        device, x = get_device(x), checks.check_array("x", x)
+        device = get_device(x)
+        x = checks.check_array("x", x)
         if np.iscomplexobj(x) and self.complex_signal is False:
             raise ValueError("x is complex but this operator takes real signals: build it with complex_signal=True")
         for shape in (self.signal_shape, self.shape[1:]):
@@ -84,7 +85,8 @@ class Operator(ABC):
 
     def adjoint(self, y: Any) -> Array:
         """Map (M,) or (batch, M) measurements back to signals. Raises `ValueError` for any other shape."""
-        device, y = get_device(y), checks.check_array("y", y)
+        device = get_device(y)
+        y = checks.check_array("y", y)
         if y.ndim not in (1, 2) or y.shape[-1] != self.shape[0]:
             raise ValueError(f"y must have shape ({self.shape[0]},) or (batch, {self.shape[0]}), got {y.shape}")
         return device.convert(self.apply_adjoint(np.atleast_2d(y)).reshape(y.shape[:-1] + self.signal_shape))
@@ -202,7 +204,8 @@ class Operator(ABC):
 
     def to_array(self, dtype: Any = np.float64) -> Array:
         """The matrix, found from the shorter side. The operator must map one field to itself."""
-        count, parts = min(self.shape), []
+        count = min(self.shape)
+        parts = []
         for first in range(0, count, 256):
             basis = np.eye(min(256, count - first), count, first, dtype)
             parts.append(self.apply_adjoint(basis).conj() if count == self.shape[0] else self.apply(basis))
@@ -221,9 +224,12 @@ class Adjoint(Operator):
     def __init__(self, inner: Operator) -> None:
         is_square = inner.shape[0] == inner.shape[1]
         super().__init__(inner.signal_shape if is_square else inner.shape[0], inner.shape[1])
-        self.inner, self.dtype, self.is_randomised = inner, inner.dtype, inner.is_randomised
+        self.inner = inner
+        self.dtype = inner.dtype
+        self.is_randomised = inner.is_randomised
         self.is_complex = inner.is_complex and inner.complex_signal is not False
-        self.complex_signal, self.is_external = True if inner.is_complex else None, inner.is_external
+        self.complex_signal = True if inner.is_complex else None
+        self.is_external = inner.is_external
         self.has_orthonormal_rows = is_square and inner.has_orthonormal_rows
 
     def apply(self, x: Array) -> Array:
@@ -242,7 +248,8 @@ class Composition(Operator):
         if inner.is_complex:
             outer = outer.for_signal(True)
         super().__init__(inner.signal_shape, outer.shape[0], inner.channel_axis)
-        self.outer, self.inner = outer, inner
+        self.outer = outer
+        self.inner = inner
         self.is_complex = outer.is_complex or inner.is_complex
         self.complex_signal = inner.complex_signal if inner.is_complex else outer.complex_signal
         self.is_external = outer.is_external or inner.is_external
@@ -297,7 +304,9 @@ class Interleaved(Operator):
 
     def __init__(self, inner: Operator) -> None:
         super().__init__(inner.signal_shape, 2 * inner.shape[0], inner.channel_axis)
-        self.inner, self.dtype, self.is_randomised = inner, inner.dtype, inner.is_randomised
+        self.inner = inner
+        self.dtype = inner.dtype
+        self.is_randomised = inner.is_randomised
 
     def apply(self, x: Array) -> Array:
         return as_real(self.inner.apply(x))
@@ -323,9 +332,13 @@ class Scaled(Operator):
 
     def __init__(self, inner: Operator, factors: Array | float) -> None:
         super().__init__(inner.signal_shape, inner.shape[0], inner.channel_axis)
-        self.inner, self.factors, self.rounding = inner, np.asarray(factors, float), inner.rounding
+        self.inner = inner
+        self.factors = np.asarray(factors, float)
+        self.rounding = inner.rounding
         self._factors = Constant(self.factors)
-        self.is_complex, self.dtype, self.is_randomised = inner.is_complex, inner.dtype, inner.is_randomised
+        self.is_complex = inner.is_complex
+        self.dtype = inner.dtype
+        self.is_randomised = inner.is_randomised
 
     def _scale(self, x: Array) -> Array:
         return x * self._factors.match(x)

@@ -31,13 +31,15 @@ class Blockwise(Operator):
     def __init__(
         self, matrix: Any, shape: Shape | int, block_shape: Shape | int, *, channel_axis: int | None = None
     ) -> None:
-        shape, block_shape = checks.check_shape("shape", shape), checks.check_shape("block_shape", block_shape)
+        shape = checks.check_shape("shape", shape)
+        block_shape = checks.check_shape("block_shape", block_shape)
         channel_axis = checks.check_axis("channel_axis", channel_axis, shape)
         if channel_axis is not None and len(block_shape) == len(shape) - 1:
             block_shape = (*block_shape[:channel_axis], 1, *block_shape[channel_axis:])
         if len(block_shape) != len(shape):
             raise ValueError(f"block_shape must have one length for each axis of shape {shape}, got {block_shape}")
-        self.matrix, self.block_shape = Matrix(checks.check_array("matrix", matrix)), block_shape
+        self.matrix = Matrix(checks.check_array("matrix", matrix))
+        self.block_shape = block_shape
         if self.matrix.shape[1] != prod(block_shape):
             raise ValueError(
                 f"matrix must have {prod(block_shape)} columns for block_shape {block_shape}, got {self.matrix.shape}"
@@ -56,7 +58,8 @@ class Blockwise(Operator):
 
     def _split_blocks(self, x: Array) -> Array:
         """(batch, N) to (batch * blocks, block size)."""
-        xp, sides = get_namespace(x), np.ravel([self._counts, self.block_shape], "F").tolist()
+        xp = get_namespace(x)
+        sides = np.ravel([self._counts, self.block_shape], "F").tolist()
         padded = xp.zeros((x.shape[0], *self._padded_shape), dtype=x.dtype, device=x.device)
         padded[:, *map(slice, self.signal_shape)] = xp.reshape(x, (-1, *self.signal_shape))
         tiled = xp.reshape(padded, (-1, *sides))

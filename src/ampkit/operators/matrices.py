@@ -61,7 +61,9 @@ class Matrix(Operator):
         if not (self.is_sparse or array.flags.forc):
             array = np.ascontiguousarray(array)
         super().__init__(array.shape[1], array.shape[0])
-        self.array, self.dtype, self.is_complex = array, array.dtype, array.dtype.kind == "c"
+        self.array = array
+        self.dtype = array.dtype
+        self.is_complex = array.dtype.kind == "c"
         self._cache: dict[Any, Any] = {}
         self._lock = threading.RLock()
 
@@ -77,12 +79,14 @@ class Matrix(Operator):
             return value
 
     def _multiply(self, values: Array, transposed: bool) -> Array:
-        xp, count = get_namespace(values), values.shape[0]
+        xp = get_namespace(values)
+        count = values.shape[0]
         if is_complex_array(values) and not self.is_complex:
             parts = self._multiply(xp.concat([xp.real(values), xp.imag(values)]), transposed)
             return as_complex(xp.stack([parts[:count, :], parts[count:, :]], axis=-1))[..., 0]
         if xp is not np and self.is_sparse:
-            key, array = ("device", transposed), self.array.T if transposed else self.array
+            key = ("device", transposed)
+            array = self.array.T if transposed else self.array
             return self.get_cached(key, lambda: _SparseProduct(sparse.csr_array(array))).multiply(values)
         if xp is not np:
             copy = self.get_cached("device", lambda: Constant(self.array)).match(values)
@@ -169,7 +173,9 @@ class Matrix(Operator):
         else:
             left, singular, right = np.linalg.svd(matrix, full_matrices=False)
             is_significant = singular > singular[0] * (1e-6 if is_single_precision(self.dtype) else 1e-10)
-            left, singular, right = left[:, is_significant], singular[is_significant], right[is_significant]
+            left = left[:, is_significant]
+            singular = singular[is_significant]
+            right = right[is_significant]
         rotation = Matrix(left)
         rows: Operator = Matrix(right)
         if self.is_sparse and is_wide and 20 * self.array.nnz < matrix.size and singular.min() > 1e-2 * singular.max():
@@ -213,7 +219,8 @@ class _SparseProduct:
 
     def multiply(self, values: Array) -> Array:
         """Return `values @ matrix.T`."""
-        xp, blocks = get_namespace(values), []
+        xp = get_namespace(values)
+        blocks = []
         data, columns, bounds = (constant.match(values) for constant in (self.data, self.columns, self.bounds))
         for start in range(0, values.shape[0], self.block_size):
             terms = xp.take(values[start : min(start + self.block_size, values.shape[0]), :], columns, axis=1) * data
@@ -231,7 +238,9 @@ class _QuantizedMatrix(Operator):
 
     def __init__(self, codes: Array, scales: Array, rounding: float) -> None:
         super().__init__(codes.shape[1], len(codes))
-        self.codes, self.scales, self.rounding = codes, scales, rounding
+        self.codes = codes
+        self.scales = scales
+        self.rounding = rounding
 
     @cached_property
     def _transposed_codes(self) -> Array:
@@ -240,7 +249,8 @@ class _QuantizedMatrix(Operator):
     def residual_and_adjoint(self, x: Array, y: Array) -> tuple[Array, Array]:
         if len(x) <= _MAX_FUSED_BATCH_SIZE or not _has_integer_products(self.shape):
             return dense_kernels.compute_residual_and_adjoint(self.codes, self.scales, x, y)
-        scales, residual = cast_like(self.scales, x), y.astype(x.dtype)
+        scales = cast_like(self.scales, x)
+        residual = y.astype(x.dtype)
         if (is_nonzero := x.any(1)).any():
             residual[is_nonzero] -= integer_kernels.multiply_codes(self.codes, x[is_nonzero]) * scales
         return residual, integer_kernels.multiply_codes(self._transposed_codes, residual * scales)

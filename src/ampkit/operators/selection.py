@@ -12,7 +12,9 @@ class Selection:
     """The distinct columns `indices` of rows with `size` entries."""
 
     def __init__(self, indices: Array, size: int) -> None:
-        self.indices, self.size, self._indices = indices, size, Constant(indices)
+        self.indices = indices
+        self.size = size
+        self._indices = Constant(indices)
 
     def gather(self, rows: Array) -> Array:
         """(batch, size) to (batch, selected)."""

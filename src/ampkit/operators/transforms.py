@@ -66,13 +66,15 @@ class SubsampledTransform(Operator):
             if signs.shape != shape or np.iscomplexobj(signs) or not (np.abs(signs) == 1).all():
                 raise ValueError(f"signs must be an array of +1 and -1 with shape {shape}, got shape {signs.shape}")
             self.signs = signs = signs.astype(np.float32)
-        self._selection, self._signs = Selection(self.indices, prod(shape)), None if signs is None else Constant(signs)
+        self._selection = Selection(self.indices, prod(shape))
+        self._signs = None if signs is None else Constant(signs)
         self.is_randomised = self.signs is not None and bool(self.signs.min() < self.signs.max())
 
     @classmethod
     def random(cls, shape: Shape | int, rate: float, seed: int = 0, *, signs: bool = True, **options: Any) -> Self:
         """Keep `rate` of the coefficients, chosen at random, with random signs in front unless `signs=False`."""
-        shape, rng = checks.check_shape("shape", shape), np.random.default_rng(seed)
+        shape = checks.check_shape("shape", shape)
+        rng = np.random.default_rng(seed)
         count = max(1, round(checks.check_number("rate", rate, 0, 1, "(]") * prod(shape)))
         random_signs = rng.choice(np.array([-1, 1], np.float32), shape)
         indices = np.sort(rng.choice(prod(shape), count, replace=False))
@@ -130,7 +132,8 @@ def _apply_butterflies(x: Array) -> None:
                     for i in range(start, start + half):
                         block[i], block[i + half] = block[i] + block[i + half], block[i] - block[i + half]
                 else:
-                    low, high = block[start : start + half], block[start + half : start + 2 * half]
+                    low = block[start : start + half]
+                    high = block[start + half : start + 2 * half]
                     for i in range(half):
                         low[i], high[i] = low[i] + high[i], low[i] - high[i]
             half *= 2
@@ -146,7 +149,9 @@ class Hadamard(SubsampledTransform):
             raise ValueError(f"shape must have lengths that are powers of two for Hadamard, got {self.signal_shape}")
 
     def _transform(self, x: Array, inverse: bool) -> Array:
-        xp, shape, x = get_namespace(x), x.shape, x * self._length**-0.5
+        xp = get_namespace(x)
+        shape = x.shape
+        x = x * self._length**-0.5
         for axis in self.axes:
             if xp is np:
                 x = np.ascontiguousarray(x)
@@ -237,18 +242,23 @@ class _HalfSpectrum(Operator):
     has_orthonormal_rows = True
 
     def __init__(self, fourier: Fourier) -> None:
-        shape, last = fourier.signal_shape, fourier.axes[-1] - 1
-        sampled, mirror = fourier.indices, fourier.mirrored(fourier.indices)
+        shape = fourier.signal_shape
+        last = fourier.axes[-1] - 1
+        sampled = fourier.indices
+        mirror = fourier.mirrored(fourier.indices)
         position = np.full(fourier.shape[1], -1, np.int32)
         position[sampled] = np.arange(len(sampled))
         partner = position[mirror]
         groups = [
             np.flatnonzero(test) for test in (partner < 0, (partner >= 0) & (sampled < mirror), sampled == mirror)
         ]
-        self.order, self.partners = np.concatenate(groups), partner[groups[1]]
-        self.unpaired_count, self.complex_count = len(groups[0]), len(groups[0]) + len(groups[1])
+        self.order = np.concatenate(groups)
+        self.partners = partner[groups[1]]
+        self.unpaired_count = len(groups[0])
+        self.complex_count = len(groups[0]) + len(groups[1])
         super().__init__(shape, self.complex_count + len(self.order), fourier.channel_axis)
-        self.fourier, self.half_shape = fourier, (*shape[:last], shape[last] // 2 + 1, *shape[last + 1 :])
+        self.fourier = fourier
+        self.half_shape = (*shape[:last], shape[last] // 2 + 1, *shape[last + 1 :])
 
         sampled_index, mirror_index = (
             np.array(np.unravel_index(flat[self.order], shape)) for flat in (sampled, mirror)
@@ -267,12 +277,14 @@ class _HalfSpectrum(Operator):
         self._stored = Selection(np.append(half_indices, redundant_indices), prod(self.half_shape))
 
     def _pack(self, coefficients: Array, scale: float = 1.0) -> Array:
-        xp, count = get_namespace(coefficients), self.complex_count
+        xp = get_namespace(coefficients)
+        count = self.complex_count
         real_parts = [xp.real(coefficients[:, count:])] if count < coefficients.shape[1] else []
         return xp.concat([as_real(coefficients[:, :count]) * scale, *real_parts], axis=1)
 
     def rotate(self, y: Array) -> Array:
-        xp, y = get_namespace(y), as_complex(y)
+        xp = get_namespace(y)
+        y = as_complex(y)
         merged = Selection(self.order, y.shape[1]).gather(y)
         if len(self.partners):
             paired = slice(None), slice(self.unpaired_count, self.complex_count)
@@ -284,7 +296,8 @@ class _HalfSpectrum(Operator):
         return self._pack(self._half.gather(get_namespace(x).reshape(spectrum, (x.shape[0], -1))), 2**0.5)
 
     def apply_adjoint(self, y: Array) -> Array:
-        xp, count = get_namespace(y), 2 * self.complex_count
+        xp = get_namespace(y)
+        count = 2 * self.complex_count
         real_parts = [y[:, count:]] if count < y.shape[1] else []
         coefficients = xp.concat([as_complex(y[:, :count] * 0.5**0.5), *real_parts], axis=1)
         coefficients = xp.concat([coefficients, xp.conj(self._redundant.gather(coefficients))], axis=1)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from scipy.linalg import eigh_tridiagonal
 
-from ampkit.backend.arrays import cast_like, compute_row_dot, compute_row_power, compute_row_rms
+from ampkit.backend.arrays import TINY_SINGLE, cast_like, compute_row_dot, compute_row_power, compute_row_rms
 from ampkit.backend.types import Array
 
 
@@ -20,7 +20,7 @@ def run_lanczos(
 
     For a positive definite map, it stops once conjugate gradients would have a relative residual below `tolerance`.
     """
-    current = starts / cast_like(compute_row_rms(starts) + 1e-30, starts)
+    current = starts / cast_like(compute_row_rms(starts) + TINY_SINGLE, starts)
     previous = np.zeros_like(starts)
     diagonal = []
     off_diagonal = [np.zeros((len(starts), 1))]
@@ -39,7 +39,7 @@ def run_lanczos(
         if (is_exhausted | (relative_residual < tolerance)).all():
             break
         previous = current
-        current = residual / cast_like(off_diagonal[-1] + 1e-30, starts)
+        current = residual / cast_like(off_diagonal[-1] + TINY_SINGLE, starts)
     return list(map(eigh_tridiagonal, np.hstack(diagonal), np.hstack(off_diagonal)[:, 1:-1], strict=True))
 
 

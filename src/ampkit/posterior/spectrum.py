@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ampkit.backend.arrays import cast_like, compute_row_sum
+from ampkit.backend.arrays import TINY_SINGLE, cast_like, compute_row_sum
 from ampkit.backend.devices import Constant, get_namespace, is_numpy
 from ampkit.backend.types import Array
 
@@ -69,4 +69,4 @@ class Spectrum:
         trace, inverse_trace = self.compute_traces(variance, noise_var)
         if floor is not None:
             noise_var = xp.maximum(noise_var * weight_energy / inverse_trace, floor)
-        return xp.maximum(variance * gradient_energy / trace, 1e-30), noise_var
+        return xp.maximum(variance * gradient_energy / trace, TINY_SINGLE), noise_var

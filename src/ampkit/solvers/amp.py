@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ampkit.backend.arrays import cast_like, compute_row_mean, compute_row_power, square_magnitude
+from ampkit.backend.arrays import TINY_SINGLE, cast_like, compute_row_mean, compute_row_power, square_magnitude
 from ampkit.backend.devices import get_namespace, is_numpy
 from ampkit.backend.types import Array
 from ampkit.solvers.base import Fit, Message, Observations, Solver
@@ -12,7 +12,8 @@ from ampkit.steps import Estimate, Evidence, InitialEstimate
 
 # The rounding error allowed in a product with a sketch, relative to the signal's error and to the noise.
 # More saves exact products, and costs accuracy.
-_SKETCH_ERROR_SHARE, _SKETCH_NOISE_SHARE = 0.03, 0.003
+_SKETCH_ERROR_SHARE = 0.03
+_SKETCH_NOISE_SHARE = 0.003
 
 
 class _Anchor(NamedTuple):
@@ -39,15 +40,18 @@ class AMP(Solver[AMPState]):
 
     def __init__(self, problem: Problem, *, onsager: bool = True) -> None:
         super().__init__(problem)
-        self.name, self.onsager = "amp" if onsager else "no-onsager", onsager
+        self.name = "amp" if onsager else "no-onsager"
+        self.onsager = onsager
         self.supports_devices = problem.channel is None
         self.squared = self.operator.squared() if self.uses_entry_variances else None
         self.uses_initial_estimate = problem.traits.is_posterior  # A denoiser starts from the matched filter.
 
     def initialize_state(self, start: InitialEstimate, data: Observations) -> tuple[Message, AMPState]:
         xp = get_namespace(data.y)
-        mean, zeros = start.estimate.mean, xp.zeros_like(data.y)
-        likelihood, anchor = initialize_likelihood(self.problem, data), None
+        mean = start.estimate.mean
+        zeros = xp.zeros_like(data.y)
+        likelihood = initialize_likelihood(self.problem, data)
+        anchor = None
         if likelihood is None and self.problem.traits.is_posterior and self.operator.sketch(mean) is not None:
             anchor = _Anchor(xp.zeros_like(mean), zeros)
         state = AMPState(zeros if start.score is None else start.score, data.noise_var, anchor, likelihood)
@@ -62,9 +66,13 @@ class AMP(Solver[AMPState]):
         return message._replace(response=estimate.divergence / evidence.precision)
 
     def measure(self, message: Message, data: Observations, state: AMPState) -> tuple[Evidence, Fit, AMPState]:
-        problem, mean, likelihood, xp = self.problem, message.mean, state.likelihood, get_namespace(data.y)
+        xp = get_namespace(data.y)
+        problem = self.problem
+        mean = message.mean
+        likelihood = state.likelihood
         if self.squared is None:
-            error, response = message.error / problem.rate, message.response / problem.rate
+            error = message.error / problem.rate
+            response = message.response / problem.rate
         else:
             error = response = xp.astype(self.squared.apply(message.error), xp.float64)  # (3)
         memory = cast_like(float(self.onsager) * response, mean) * state.score  # The Onsager term of (4).
@@ -80,7 +88,7 @@ class AMP(Solver[AMPState]):
             score, curvature, fit = self._weight_rows(data.y + memory - self.operator.apply(mean), error, data, state)
         score = xp.astype(score, mean.dtype)
         precision = curvature if self.squared is None else self.squared.apply_adjoint(cast_like(curvature, mean))  # (5)
-        noisy = mean + self.operator.apply_adjoint(score) / cast_like(xp.maximum(precision, 1e-30), mean)  # (6)
+        noisy = mean + self.operator.apply_adjoint(score) / cast_like(xp.maximum(precision, TINY_SINGLE), mean)  # (6)
         return Evidence(noisy, precision), fit, AMPState(score, fit.noise_var, None, likelihood)
 
     def _measure_uniformly(
@@ -100,7 +108,9 @@ class AMP(Solver[AMPState]):
         self, residual: Array, error: Array, data: Observations, state: AMPState
     ) -> tuple[Array, Array, Fit]:
         """Gaussian noise and a variance per row. Returns the score, the curvature and the fit."""
-        energy, total, xp = square_magnitude(residual), error + state.noise_var, get_namespace(residual)
+        energy = square_magnitude(residual)
+        total = error + state.noise_var
+        xp = get_namespace(residual)
         fit = self._compute_fit(compute_row_mean(energy), compute_row_mean(error), data)
         if self.problem.learns_noise:
             # The ratio of the two sides of the likelihood equation, in which the solved rows count most.
@@ -130,7 +140,8 @@ class AMP(Solver[AMPState]):
                 residual, correction = self.operator.residual_and_adjoint(mean, target)
                 return residual, correction, _Anchor(mean, target - residual)
             anchor = _Anchor(anchor.mean.copy(), anchor.projection.copy())
-            anchor.mean[is_stale], anchor.projection[is_stale] = mean[is_stale], self.operator.apply(mean[is_stale])
+            anchor.mean[is_stale] = mean[is_stale]
+            anchor.projection[is_stale] = self.operator.apply(mean[is_stale])
             change[is_stale] = 0
         return *sketch.residual_and_adjoint(change, target - anchor.projection), anchor
 

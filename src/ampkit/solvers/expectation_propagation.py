@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ampkit.backend.arrays import compute_row_mean, compute_row_power, select_rows, square_magnitude
+from ampkit.backend.arrays import TINY_SINGLE, compute_row_mean, compute_row_power, select_rows, square_magnitude
 from ampkit.backend.types import Array
 from ampkit.posterior import BandedPosterior, DensePosterior
 from ampkit.posterior.base import Target
@@ -24,7 +24,7 @@ _RESOLUTION = 1e-12  # The smallest variance, relative to the largest, that the 
 
 def compute_sites(estimate: Estimate, evidence: Evidence) -> tuple[Array, Array]:
     """Return the mean and variance of the Gaussian priors under which `evidence` would give `estimate`."""
-    variance = estimate.variance.astype(float) + 1e-40
+    variance = estimate.variance.astype(float) + TINY_SINGLE
     gradient = (estimate.mean - evidence.noisy) * evidence.precision
     # A bimodal entry would need a negative precision. A wide message replaces it, but not so wide that matching
     # the mean moves its centre far beyond the evidence, which a self-tuned prior would follow.
@@ -62,11 +62,11 @@ class ExpectationPropagation(Solver[PropagationState]):
             error = start.estimate.variance.astype(float) + 1e-4 * compute_row_mean(start.estimate.variance)
             return Message(start.estimate.mean, error, error), state
         zeros = np.zeros_like(start.estimate.mean)
-        error = np.broadcast_to(self.problem.compute_seen_mean(start.estimate.variance) + 1e-30, zeros.shape)
+        error = np.broadcast_to(self.problem.compute_seen_mean(start.estimate.variance) + TINY_SINGLE, zeros.shape)
         for _ in range(_WARM_UP_STEP_COUNT):
             (noisy, precision), _, state = self.measure(Message(zeros, error, error), data, state)
             shrinkage = error / (error + 1 / precision)
-            error = shrinkage * square_magnitude(noisy) + 1e-30
+            error = shrinkage * square_magnitude(noisy) + TINY_SINGLE
         error = error + 1e-4 * compute_row_mean(error)  # Pruned entries may return.
         return Message(zeros, error, error), state._replace(warm_up=Estimate(shrinkage * noisy, shrinkage / precision))
 
@@ -88,7 +88,7 @@ class ExpectationPropagation(Solver[PropagationState]):
         gradient, curvature, weight_energy, inverse_trace, _ = map(np.vstack, zip(*conditionals, strict=True))
         if self.problem.learns_noise:  # As in `Spectrum.update_variances`.
             noise_var = np.maximum(noise_var * weight_energy / inverse_trace, data.min_noise_var)
-        curvature = np.maximum(curvature, 1e-30)
+        curvature = np.maximum(curvature, TINY_SINGLE)
         precision = 1 / np.maximum(1 / curvature - error, floor)
         level = 1 / compute_row_mean(precision)
         evidence = Evidence((message.mean + gradient / curvature).astype(data.y.dtype), precision)

@@ -189,7 +189,8 @@ class Problem:
 
     def estimate_projections(self, y: Array) -> tuple[Array, Array]:
         """Return a rough A x, as working measurements in the user's units, and a column of its error variances."""
-        z, variance = self.to_channel_input(y), np.zeros((len(y), 1))
+        z = self.to_channel_input(y)
+        variance = np.zeros((len(y), 1))
         if self.channel is not None:
             z, channel_variance = self.channel.rough(z)
             variance += channel_variance

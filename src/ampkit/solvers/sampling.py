@@ -9,7 +9,14 @@ from typing import NamedTuple
 import numpy as np
 
 from ampkit.annealing import STEP_COUNT, Gaussian, mix_noise
-from ampkit.backend.arrays import ProbeStream, cast_like, compute_row_mean, create_probe_rng, square_magnitude
+from ampkit.backend.arrays import (
+    TINY_SINGLE,
+    ProbeStream,
+    cast_like,
+    compute_row_mean,
+    create_probe_rng,
+    square_magnitude,
+)
 from ampkit.backend.types import Array
 from ampkit.posterior.spectrum import Spectrum
 from ampkit.solvers.base import Fit, Message, Observations, Solver
@@ -47,7 +54,8 @@ class Sampler(Solver[SamplerState]):
         super().__init__(problem)
         prior = problem.prior_moments
         assert prior is not None
-        self.sigmas, self.levels = prior.compute_noise_schedule(), []
+        self.sigmas = prior.compute_noise_schedule()
+        self.levels = []
         rows = self.operator.apply_adjoint(np.eye(self.operator.shape[0]))
         for covariance in (prior, *map(prior.condition_on_noisy_copy, self.sigmas)):
             powers, rotation = np.linalg.eigh(covariance.apply_covariance(rows) @ rows.T)
@@ -63,16 +71,20 @@ class Sampler(Solver[SamplerState]):
         """Return the mean given the measurements, under the error covariance of the current level, and its fit."""
         covariance, mean_variance, spectrum, rotation = self.levels[state.level_index]
         residual = (data.y - self.operator.apply(message.mean)) @ rotation
-        scale, energy, noise_var = message.error / mean_variance, square_magnitude(residual), state.noise_var
+        scale = message.error / mean_variance
+        energy = square_magnitude(residual)
+        noise_var = state.noise_var
         if self.problem.learns_noise:
             noise_var = spectrum.fit_variances(energy, scale, noise_var, data.min_noise_var)[1]
         total = scale * spectrum.powers + noise_var
-        weights, predicted = cast_like(residual * scale / total, residual) @ rotation.T, compute_row_mean(total)
-        fit = Fit(noise_var, predicted * (compute_row_mean(energy / total) + 1e-30), predicted, predicted)
+        weights = cast_like(residual * scale / total, residual) @ rotation.T
+        predicted = compute_row_mean(total)
+        fit = Fit(noise_var, predicted * (compute_row_mean(energy / total) + TINY_SINGLE), predicted, predicted)
         return message.mean + covariance.apply_covariance(self.operator.apply_adjoint(weights)), fit
 
     def measure(self, message: Message, data: Observations, state: SamplerState) -> tuple[Evidence, Fit, SamplerState]:
-        index, (mean, fit) = state.level_index, self._condition(message, data, state)
+        index = state.level_index
+        mean, fit = self._condition(message, data, state)
         log_misfit = state.log_misfit + (np.log(fit.residual / fit.predicted) if index in _MISFIT_STEPS else 0)
         fit = fit._replace(residual=fit.predicted * np.exp(log_misfit / len(_MISFIT_STEPS)) / _TYPICAL_MISFIT)
         rngs = (

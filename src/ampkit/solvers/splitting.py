@@ -12,6 +12,8 @@ from scipy import fft
 from scipy.ndimage import uniform_filter
 
 from ampkit.backend.arrays import (
+    TINY_DOUBLE,
+    TINY_SINGLE,
     ProbeStream,
     as_complex,
     cast_like,
@@ -75,7 +77,9 @@ class Splitting(ImageSolver[SplittingState]):
         spectrum = draw_gaussian_noise(rng, spec.shape, np.complex64) * (radius > 0) / (3 + radius)
         field = fft.ifftn(spectrum, axes=spec.spatial_axes).real.reshape(1, -1).astype(spec.dtype)
         field = problem.to_coefficients(field)
-        self.field_gain = compute_row_power(self.operator.apply(field)) / (compute_row_power(field) + 1e-300) + 1e-30
+        self.field_gain = (
+            compute_row_power(self.operator.apply(field)) / (compute_row_power(field) + TINY_DOUBLE) + TINY_SINGLE
+        )
         if problem.learns_noise:
             noise = draw_gaussian_noise(rng, (1, self.operator.shape[0]), spec.dtype)
             energy = self._compute_local_energy(self.operator, noise)

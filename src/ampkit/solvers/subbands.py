@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.ndimage import uniform_filter
 
-from ampkit.backend.arrays import cast_like, compute_row_mean, square_magnitude
+from ampkit.backend.arrays import TINY_SINGLE, cast_like, compute_row_mean, square_magnitude
 from ampkit.backend.types import Array
 from ampkit.operators.transforms import Fourier
 from ampkit.operators.wavelet import Wavelet
@@ -31,7 +31,8 @@ def _estimate_sampling_density(fourier: Fourier, is_complex: bool) -> Array:
         sampled.flat[fourier.mirrored(fourier.indices)] = 1
     axes = [axis - 1 for axis in fourier.axes]
     grids = np.ix_(*(np.fft.fftfreq(n, 1 / n) * (axis in axes) for axis, n in enumerate(sampled.shape)))
-    radius_squared, density = sum(grid**2 for grid in grids), sampled
+    radius_squared = sum(grid**2 for grid in grids)
+    density = sampled
     for width in (3, 7, 15):
         density = np.where(radius_squared >= width**2, uniform_filter(sampled, width, mode="wrap", axes=axes), density)
     return density.ravel()
@@ -60,19 +61,26 @@ class SubbandVAMP(Solver[SubbandState]):
 
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
-        svd, fourier, basis, spec = self.operator.decomposition(), problem.source, problem.basis, problem.spec
+        svd = self.operator.decomposition()
+        fourier = problem.source
+        basis = problem.basis
+        spec = problem.spec
         assert svd is not None and isinstance(fourier, Fourier) and isinstance(basis, Wavelet)
-        self.svd, self.edges, self.sizes = svd, basis.edges, np.diff(basis.edges)
+        self.svd = svd
+        self.edges = basis.edges
+        self.sizes = np.diff(basis.edges)
         self.singular = np.repeat(svd.singular, svd.counts).astype(spec.real_dtype)
         frequencies = fourier.row_frequencies(spec.is_complex)
         self.compensation = 1 / _estimate_sampling_density(fourier, spec.is_complex)[frequencies]
         self.shares = basis.spectra(frequencies).astype(spec.real_dtype)  # Of each subband in each measurement.
         self.coverage = self.shares @ self.compensation / self.sizes  # One, if the density is right.
-        self.step_size, self.max_divergence = self.compensation, _MAX_DIVERGENCE
+        self.step_size = self.compensation
+        self.max_divergence = _MAX_DIVERGENCE
         self.has_lines = _samples_whole_lines(fourier)
         if self.has_lines:
             # Aliasing then falls along one axis and is not noise, so full steps and the Onsager term overshoot.
-            self.step_size, self.max_divergence = np.minimum(self.compensation, 2), 0.3
+            self.step_size = np.minimum(self.compensation, 2)
+            self.max_divergence = 0.3
 
     def _repeat_per_entry(self, values: Array, like: Array) -> Array:
         return np.repeat(cast_like(values, like), self.sizes, 1)
@@ -82,9 +90,11 @@ class SubbandVAMP(Solver[SubbandState]):
         return average
 
     def initialize_state(self, start: InitialEstimate, data: Observations) -> tuple[Message, SubbandState]:
-        target, mean, noise_var = self.svd.rotate(data.y) / self.singular, start.estimate.mean, data.noise_var
+        target = self.svd.rotate(data.y) / self.singular
+        mean = start.estimate.mean
+        noise_var = data.noise_var
         energy = square_magnitude(target)
-        error = self._average_per_subband(energy * self.compensation) + 1e-30
+        error = self._average_per_subband(energy * self.compensation) + TINY_SINGLE
         unmeasured_power = self._average_per_subband(self.has_lines * energy * (self.compensation - 1))
         if self.problem.learns_noise:
             noise_var = np.maximum(0.1 * error.min(1, keepdims=True) * self.singular.min() ** 2, data.min_noise_var)
@@ -100,8 +110,10 @@ class SubbandVAMP(Solver[SubbandState]):
         return Message(compute_extrinsic_mean(estimate.mean, evidence.noisy, divergence), error, error)
 
     def measure(self, message: Message, data: Observations, state: SubbandState) -> tuple[Evidence, Fit, SubbandState]:
-        residual, noise_var = state.target - self.svd.rows.apply(message.mean), state.noise_var
-        energy, noise_gain = square_magnitude(residual), self.singular**-2.0
+        residual = state.target - self.svd.rows.apply(message.mean)
+        noise_var = state.noise_var
+        energy = square_magnitude(residual)
+        noise_gain = self.singular**-2.0
         row_error = cast_like(message.error, residual) @ self.shares
         weight = 1 / (row_error + cast_like(noise_var, residual) * noise_gain)
         # The weakest frequencies determine the noise. With whole lines, aliasing would be mistaken for noise.
@@ -113,7 +125,7 @@ class SubbandVAMP(Solver[SubbandState]):
         fit = Fit(noise_var, (error + noise_var) * misfit, error + noise_var, error)
         aliasing = self.compensation * ((self.compensation - 1) * energy + cast_like(noise_var, residual) * noise_gain)
         # Whatever a subband's samples do not cover stays as it was, error included.
-        variance = self._average_per_subband(aliasing) + (1 - self.coverage) ** 2 * message.error + 1e-30
+        variance = self._average_per_subband(aliasing) + (1 - self.coverage) ** 2 * message.error + TINY_SINGLE
         # Whole lines are soon fitted exactly, after which their residual says nothing of the missing ones.
         precision = 1 / np.maximum(variance, 1.5 * state.unmeasured_power)
         noisy = message.mean + self.svd.rows.apply_adjoint(residual * self.step_size)
@@ -122,13 +134,15 @@ class SubbandVAMP(Solver[SubbandState]):
 
     def _average_over_shifts(self, mean: Array, data: Observations, state: SubbandState, step_state: object) -> Array:
         """Subband noise levels hold for a shifted image too, whose artefacts fall elsewhere and so average out."""
-        problem, spec = self.problem, self.problem.spec
+        problem = self.problem
+        spec = self.problem.spec
         axes = tuple(axis + 1 for axis in range(len(spec.shape)) if axis != spec.channel_axis)
 
         def roll_signals(values: Array, shift: int) -> Array:
             return np.roll(values.reshape(-1, *spec.shape), shift, axes).reshape(values.shape)
 
-        noisy, total = problem.to_signal(state.noisy), problem.to_signal(mean)
+        noisy = problem.to_signal(state.noisy)
+        total = problem.to_signal(mean)
         precision = self._repeat_per_entry(state.precision, mean)
         for shift in _SHIFTS:
             evidence = Evidence(problem.to_coefficients(roll_signals(noisy, shift)), precision)
@@ -141,8 +155,8 @@ class SubbandVAMP(Solver[SubbandState]):
         mean = self._average_over_shifts(estimate.mean, data, state, step_state)
         residual = state.target - self.svd.rows.apply(mean)
         level = cast_like(self._average_per_subband(square_magnitude(residual) * self.compensation), mean) @ self.shares
-        weight = np.maximum(1 - cast_like(state.noise_var, mean) / (self.singular**2 * level + 1e-30), 0)
+        weight = np.maximum(1 - cast_like(state.noise_var, mean) / (self.singular**2 * level + TINY_SINGLE), 0)
         min_error = state.unmeasured_power @ self.sizes[:, None] / self.edges[-1]
-        inflation = np.maximum(min_error / (compute_row_mean(estimate.variance) + 1e-30), 1)
+        inflation = np.maximum(min_error / (compute_row_mean(estimate.variance) + TINY_SINGLE), 1)
         variance = estimate.variance * cast_like(inflation, mean)
         return Estimate(mean + self.svd.rows.apply_adjoint(residual * weight), variance)

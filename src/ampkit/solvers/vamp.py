@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ampkit.backend.arrays import cast_like, compute_row_mean
+from ampkit.backend.arrays import TINY_SINGLE, cast_like, compute_row_mean
 from ampkit.backend.devices import get_namespace
 from ampkit.backend.types import Array
 from ampkit.posterior import IterativePosterior, SpectralPosterior
@@ -93,7 +93,7 @@ class VAMP(Solver[VAMPState]):
                 divergence = xp.clip(estimate.divergence, 1e-9, 0.95)
             mean = compute_extrinsic_mean(mean, evidence.noisy, divergence)
             error = compute_extrinsic_error(error, divergence, noise_var)
-        return Message(mean, error + 1e-30, error + 1e-30)
+        return Message(mean, error + TINY_SINGLE, error + TINY_SINGLE)
 
     def measure(self, message: Message, data: Observations, state: VAMPState) -> tuple[Evidence, Fit, VAMPState]:
         gaussian, likelihood = state

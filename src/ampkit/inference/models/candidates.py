@@ -76,7 +76,7 @@ class Candidate:
 
     def find_open_rows(self, outcome: Outcome, y: Array, controls: Controls) -> Array:
         """Return the indices of the signals on which other models should be tried."""
-        is_final = self._is_clearly_sparse(outcome) | self.executor.is_cut_short(outcome, controls)
+        is_final = self._is_clearly_sparse(outcome) | self.executor.has_reached_limit(outcome, controls)
         return np.flatnonzero(~(is_final | self.is_final) & y.any(1))
 
     def _is_clearly_sparse(self, outcome: Outcome) -> Array:

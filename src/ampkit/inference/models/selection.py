@@ -81,7 +81,7 @@ class ModelSelector:
                 probability = weight * probability + (1 - weight)
         if (is_dct := result.learned["model"] == Model.DCT).any():
             result = self._refit_lines(
-                result, is_dct & ~self.first.executor.is_cut_short(outcome, controls), y, indices
+                result, is_dct & ~self.first.executor.has_reached_limit(outcome, controls), y, indices
             )
         if self.system.is_nonnegative:
             result = result._replace(mean=np.maximum(result.mean, 0))

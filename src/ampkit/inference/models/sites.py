@@ -158,7 +158,7 @@ class SiteFitter:
             if np.mean(square_magnitude(mean - previous) / variance) < _STEP_TOLERANCE**2:
                 break
             previous = mean
-        noise_std = float(np.sqrt(state.slack.item() * problem.part_count)) * unit
+        noise_std = float(np.sqrt(state.excess_variance.item() * problem.part_count)) * unit
         learned = problem.channel.get_learned_parameters(state.channel_state)
         return Sites(values * unit, self.is_row_nonzero * np.sqrt(new_precisions) / unit, noise_std, learned)
 
@@ -168,13 +168,15 @@ def _compute_sites(
 ) -> tuple[Array, Array, LikelihoodState]:
     """Return the values and precisions that move these predictions as the channel does, and the next state."""
     assert problem.channel is not None and data.channel_input is not None
-    unit, slack = data.unit.item(), state.slack.item()
+    unit, slack = data.unit.item(), state.excess_variance.item()
     if isinstance(state.channel_state, OutlierState):
         tolerance = _OUTLIER_TOLERANCE * float(mean.var()) * unit**2
         state = state._replace(channel_state=state.channel_state._replace(tolerance=tolerance))
     score, curvature, _, state = evaluate_likelihood(problem, mean[None], variance[None], data, state)
     min_slack = _MIN_NOISE_SHARE * np.median(variance)
-    state = state._replace(slack=np.maximum(state.slack, min_slack) if problem.learns_noise else data.noise_var)
+    state = state._replace(
+        slack=np.maximum(state.excess_variance, min_slack) if problem.learns_noise else data.noise_var
+    )
     # A count of zero has a slope but no curvature, which no Gaussian site can express.
     if (noise_var := problem.channel.compute_noise_variance((mean + score[0] * variance) * unit)) is not None:
         return data.y[0], 1 / (noise_var / unit / unit + data.noise_var.item()), state
@@ -183,7 +185,7 @@ def _compute_sites(
     ):  # A site for a doubtful one would have a value far from anything measured.
         values = data.channel_input[0].view(mean.dtype) / unit
         is_inlier = abs(score[0]) * (variance + slack) >= abs(values - mean) / 2
-        return values, is_inlier / max(state.slack.item(), min_slack), state
+        return values, is_inlier / max(state.excess_variance.item(), min_slack), state
     share = np.minimum(curvature[0] * variance, 1 - 1 / _MAX_SITE_RATIO)
     precisions = np.where(share > _MIN_INFORMATION, share / (1 - share) / variance, 0)
     return mean + score[0] * variance / np.maximum(share, _MIN_INFORMATION), precisions, state
