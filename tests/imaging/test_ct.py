@@ -135,7 +135,7 @@ def test_reconstruct_ct_removes_stripes(rng):
     clean = add_noise(project(angles), rng)
     striped = clean.copy()
     striped[:, 21:24] *= [0.7, 0.1, 0.8]
-    striped[:, [12, 41]] += [0.3, -0.2]
+    striped[:, [29, 41]] += [0.3, -0.2]
     result = imaging.reconstruct_ct(striped, angles)
     assert result.learned["dead_element_count"] == 1
     assert compute_relative_error(result.mean) < 0.08
@@ -233,3 +233,11 @@ def test_preview_ct_inverts_cone_beam(geometry):
 def test_reconstruct_ct_rejects_bad_shape(shape, arguments, message):
     with pytest.raises(ValueError, match=message):
         imaging.reconstruct_ct(np.ones(shape), ANGLES, **arguments)
+
+
+def test_find_support_holds_detached_part_outside_field_of_view():
+    rows, columns = np.mgrid[-32:33, -32:33]
+    image = 1.0 * ((np.hypot(rows, columns) < 4) | (np.hypot(rows, columns - 26) < 3))
+    angles = np.arange(90) * np.pi / 90
+    views = operators.Radon(65, angles, detector_count=44).forward(image).reshape(90, 44)
+    assert sinograms.resize_images(sinograms.find_support(views, angles, 22, None), 65)[image > 0].all()

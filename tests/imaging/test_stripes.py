@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import skimage
 from scipy import ndimage
 
 from ampkit import operators
@@ -43,3 +44,11 @@ def test_refit_stripes_improves_on_first_estimate(views, rng):
     second = stripes.refit_stripes(first, readings, views, ANGLES)
     errors = [np.std((fit.correct(readings) - views).mean(0)) for fit in (first, second)]
     assert errors[1] < errors[0] < 0.7 * offsets.std()
+
+
+@pytest.mark.parametrize("side", [32, 64])
+def test_estimate_stripes_leaves_clean_phantom_unchanged(side, rng):
+    phantom = np.pad(skimage.transform.resize(skimage.data.shepp_logan_phantom(), (side - 8, side - 8)), 4)
+    views = operators.Radon(side, ANGLES).forward(0.1 * phantom).reshape(120, side)
+    views += 0.01 * rng.standard_normal(views.shape)
+    assert abs(stripes.estimate_stripes(views, ANGLES, side // 2).correct(views) - views).max() < 0.002

@@ -55,7 +55,8 @@ class CoarseScan:
         detector_count = self.views.shape[1]
         coarse_center = min(center / self.spacing, detector_count - 1)
         # Smoothing widens the object, so the support is that of a wider detector.
-        support = find_support(np.pad(self.views, ((0, 0), (2, 2)), "edge"), angles, coarse_center + 2, self.geometry)
+        padded = np.pad(self.views, ((0, 0), (2, 2)), "edge")
+        support = find_support(padded, angles, coarse_center + 2, self.geometry, noise_std=self.noise_var**0.5)
         operator = Radon(
             len(support), angles, coarse_center, self.geometry, detector_count=detector_count, support=support
         )

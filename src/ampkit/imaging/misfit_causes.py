@@ -38,10 +38,13 @@ def check_scan_geometry(
     if is_center_given:
         estimate = locate_center(views, angles, geometry, allows_search=False)
         center_error = abs(center - estimate.center) / (_MAX_CENTER_ERROR + 3 * estimate.error)
-        if center_error > 1 and (corrected := scan.compute_residual_power(estimate.center)) < power:
+        if (
+            center_error > 1
+            and (corrected := scan.compute_residual_power(estimate.center)) < power - scan.noise_var / 2
+        ):
             model_error = max(model_error, center_error)
             suspects.append((corrected, f"the rotation center is probably {estimate.center:.1f}, not {center:g}"))
-    if power > _MIN_IMPROVEMENT**2 * scan.noise_var:
+    if inconsistency > _MIN_TOLERANCE / 2:
         corrected, cause = min(_list_corrections(views, angles, center, geometry))
         if (improvement := (power / corrected) ** 0.5) > _MIN_IMPROVEMENT:
             model_error = max(model_error, improvement / _MIN_IMPROVEMENT)
@@ -61,7 +64,8 @@ def _list_corrections(
         # A centre that was estimated in the wrong geometry is wrong too.
         estimate = locate_center(views, angles, geometry, allows_search=False)
         coarse = CoarseScan.build(views, angles, geometry)
-        return coarse.compute_residual_power(estimate.center if np.isfinite(estimate.error) else fallback_center)
+        power = coarse.compute_residual_power(estimate.center if np.isfinite(estimate.error) else fallback_center)
+        return max(power, coarse.noise_var)  # Smoothing across shuffled views would hide their disorder.
 
     arc = np.ptp(angles) * len(angles) / max(len(angles) - 1, 1)
     for scale in (0.5, 2.0):

@@ -177,7 +177,8 @@ def _match_opposite_rays(views: Array, angles: Array, geometry: FanBeam | None) 
         second = interpolator((opposite_angles[is_measured], opposite_positions[is_measured]))
         return float((np.mean((first - second) ** 2) + floor) / (first.var() + second.var() + floor))
 
-    candidates, spacing = np.linspace(0.04 * positions[-1], 0.96 * positions[-1], 117, retstep=True)
+    margin = 0.04 if np.ptp(angles) > 1.5 * np.pi else 0.2  # Only a full turn can have its axis near an end.
+    candidates, spacing = np.linspace(margin * positions[-1], (1 - margin) * positions[-1], 101, retstep=True)
     best = min(candidates, key=compute_mismatch)
     found = optimize.minimize_scalar(compute_mismatch, bounds=(best - spacing, best + spacing), options={"xatol": 0.01})
     if found.fun > _MAX_MISMATCH:

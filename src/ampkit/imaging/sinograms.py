@@ -100,7 +100,9 @@ def find_valid_measurements(sinogram: Array) -> Array:
         smooth = np.median(windows[:, constant_columns], -1)
         threshold = max(6 * estimate_noise_std(views), AIR_LEVEL * np.ptp(views))
         is_stuck = (np.ptp(smooth, 0) > 0) & (abs(views[:, constant_columns] - smooth).max(0) > threshold)
-        is_valid[:, constant_columns[is_stuck]] = False
+        is_air = (views[0] <= views.min()) & (np.ptp(views, 0) == 0)  # Without noise, the air at each end is constant.
+        is_outer_air = np.minimum.accumulate(is_air) | np.minimum.accumulate(is_air[::-1])[::-1]
+        is_valid[:, constant_columns[is_stuck & ~is_outer_air[constant_columns]]] = False
     return is_valid
 
 
@@ -123,31 +125,48 @@ def estimate_noise_std(views: Array) -> float:
     return float(np.median(abs(np.diff(rows[:: len(rows) // 64 + 1], 2))) / (0.6745 * 6**0.5))
 
 
-def find_truncated_edges(views: Array) -> Array:
+def find_truncated_edges(views: Array, noise_std: float | None = None) -> Array:
     """Whether the object extends past each end of the detector, `(views, 2)`, in finite `(..., views, detectors)`."""
     edges = np.stack([views[..., :2].mean(-1), views[..., -2:].mean(-1)], -1)
     noise_factor = max(3, np.sqrt(np.log(edges.size)) + 1)  # The largest of this many edges' noise stays below it.
-    threshold = max(_TRUNCATION_LEVEL * views.max(), noise_factor * estimate_noise_std(views))
+    noise_std = estimate_noise_std(views) if noise_std is None else noise_std
+    threshold = max(_TRUNCATION_LEVEL * views.max(), noise_factor * noise_std)
     return (edges > threshold).reshape(-1, *edges.shape[-2:]).any(0)
 
 
-def find_support(views: Array, angles: Array, center: Any, geometry: FanBeam | None, min_side: int = 1) -> Array:
+def find_support(
+    views: Array,
+    angles: Array,
+    center: Any,
+    geometry: FanBeam | None,
+    min_side: int = 1,
+    noise_std: float | None = None,
+) -> Array:
     """The square mask of the pixels that may hold the object, on the smallest grid about the axis that holds them.
 
-    Wherever an end of the detector reads air, the object lies within that ray. Where no ray bounds the object, the grid
+    An end of the detector that reads air in every view bounds the object. Where no ray bounds the object, the grid
     does, and then its side is at least `min_side`. `center` may have one value for each slice of `views`.
     """
     detector_count = views.shape[-1]
-    is_truncated = find_truncated_edges(views)
+    is_truncated = find_truncated_edges(views, noise_std)
     left_angles, left_distances = compute_edge_lines(angles, np.max(center), detector_count, geometry)
     right_angles, right_distances = compute_edge_lines(angles, np.min(center), detector_count, geometry)
     line_angles = np.column_stack([left_angles[:, 0], right_angles[:, 1]])
     distances = np.column_stack([left_distances[:, 0], right_distances[:, 1]])
     side = max(ceil(2 * distances.max() * _TRUNCATED_GRID_FACTOR), min_side) | 1
-    support = find_bounded_pixels(side, line_angles[~is_truncated], distances[~is_truncated])
-    seen = find_bounded_pixels(side, line_angles.ravel(), distances.ravel())
-    if support.sum() < (1 + _MAX_OVERHANG) * seen.sum():
-        support = seen
+
+    def find_pixels(is_bound: Array) -> Array:
+        is_bound = np.broadcast_to(is_bound, line_angles.shape)
+        return find_bounded_pixels(side, line_angles[is_bound], distances[is_bound])
+
+    support = find_pixels(np.array(True))
+    if is_truncated.any():
+        # Air at the edge of some views bounds only a connected object. One with parts outside loses mass in some views.
+        masses = views.sum(-1).reshape(-1, len(angles)).sum(0)
+        mass_tolerance = _MAX_OVERHANG + (0 if geometry is None else detector_count / 8 / geometry.orbit_radius)
+        has_whole_mass = masses.std() < mass_tolerance * masses.mean()
+        if not (has_whole_mass and find_pixels(~is_truncated).sum() < (1 + _MAX_OVERHANG) * support.sum()):
+            support = find_pixels(~is_truncated.any(0))
     # Pixels `-side // 2` to `(side - 1) // 2` from the axis must hold every offset in use.
     offsets = np.flatnonzero(support.any(0) | support.any(1)) - side // 2
     tight_side = max(-2 * offsets.min(initial=0), 2 * offsets.max(initial=0) + 1)

@@ -48,17 +48,16 @@ def estimate_stripes(views: Array, angles: Array, center: float | None = None) -
     blocks = _average_blocks(views, angles)
     weights = zeros + 1
     is_symmetric = _find_symmetric_elements((blocks - _compute_trend(blocks, weights)).mean(0), center)
+    common_variance = _estimate_common_variance(blocks, center)
+    step_variance = _compute_step_variance(blocks.mean(0))
     for _ in range(4):  # Each round keeps the outliers of the last out of the trend.
         detail = blocks - _compute_trend(blocks, weights)
-        isolated = detail - ndimage.median_filter(detail * weights, (1, _NEIGHBORHOOD), mode="mirror")
-        chance = 1 + 8 / detector_count**0.5
-        typical_power = (np.median(abs(isolated.mean(0))) / 0.6745) ** 2
-        common_variance = max(typical_power - chance * np.median(_compute_mean_variance(isolated)), 0)
+        isolated = detail - ndimage.median_filter(detail * weights, (1, _NEIGHBORHOOD), mode="nearest")
         object_variance = _compute_object_variance(detail * weights, common_variance)
         lower, upper = np.quantile(isolated, [0.25, 0.75], axis=0)
         persistent = np.maximum(lower, 0) + np.minimum(upper, 0)
-        motion_variance = _compute_motion_variance(detail, blocks - detail)
-        is_outlier = persistent**2 > _OUTLIER_RATIO * (common_variance + object_variance + motion_variance)
+        feature_variance = step_variance + _compute_motion_variance(detail, blocks - detail)
+        is_outlier = persistent**2 > _OUTLIER_RATIO * (common_variance + object_variance + feature_variance)
         is_outlier &= ~is_symmetric
         outlier_variance = np.convolve(np.where(is_outlier, isolated.mean(0) ** 2, 0), _CROSSTALK**2, "same")
         weights = 1 / (1 + outlier_variance / (common_variance + object_variance))
@@ -89,8 +88,27 @@ def _fit_response(blocks: Array, predicted: Array, prior_variance: Array, weight
     covariance = (errors * variations).mean(0)
     power = (variations**2).mean(0)
     unexplained = errors.var(0) - covariance**2 / (power + object_variance)
-    slopes = gain_variance * covariance / (gain_variance * power + object_variance + unexplained / len(blocks))
+    slopes = (
+        gain_variance * covariance / (gain_variance * power + object_variance + unexplained / 3)
+    )  # Blocks are correlated.
     return Stripes(mean_errors - slopes * levels, 1 + slopes, prior_variance, weights)
+
+
+def _estimate_common_variance(blocks: Array, center: float | None) -> float:
+    """The variance of the offsets that all elements have, from the half of them where the object has least detail."""
+    roughness = ndimage.correlate1d(blocks, np.array([1, -2, 1]) / 6**0.5, mode="mirror")
+    means = roughness.mean(0)
+    chance_variance = _compute_mean_variance(roughness)
+    is_quiet = chance_variance <= np.median(chance_variance)
+    magnitude = np.median(abs(means[is_quiet]))
+    if center is not None:  # What mirror images about the axis share is the object's.
+        mirror_indices = round(2 * center) - np.flatnonzero(is_quiet)
+        has_mirror = (mirror_indices >= 0) & (mirror_indices < len(means))
+        if has_mirror.mean() > 0.5:
+            differences = means[is_quiet][has_mirror] - means[mirror_indices[has_mirror]]
+            magnitude = min(magnitude, np.median(abs(differences)) / 2**0.5)
+    significance = 1 + 8 / is_quiet.sum() ** 0.5
+    return max(float((magnitude / 0.6745) ** 2 - significance * np.median(chance_variance[is_quiet])), 0)
 
 
 def _find_symmetric_elements(detail: Array, center: float | None) -> Array:
@@ -121,6 +139,14 @@ def _compute_trend(blocks: Array, weights: Array) -> Array:
 def _compute_mean_variance(detail: Array) -> Array:
     """The variance of each element's mean over the blocks, pooled with its neighbours'."""
     return ndimage.median_filter(detail.var(0, ddof=1) / len(detail), _NEIGHBORHOOD, mode="mirror")
+
+
+def _compute_step_variance(profile: Array) -> Array:
+    """The square of any step beyond the local slope. It is an edge that is centred on the axis, and has a cusp."""
+    smooth = ndimage.median_filter(profile, _NEIGHBORHOOD, mode="nearest")
+    steps = abs(np.diff(smooth, prepend=smooth[0]))
+    slopes = ndimage.percentile_filter(steps, 30, 3 * _NEIGHBORHOOD, mode="constant")
+    return np.maximum(ndimage.maximum_filter1d(steps, _NEIGHBORHOOD) - 3 * slopes, 0) ** 2
 
 
 def _compute_motion_variance(detail: Array, trend: Array) -> Array:

@@ -1,6 +1,6 @@
 """The Radon transform for parallel, fan and cone beams, along rays by Joseph's method."""
 
-from functools import lru_cache
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -76,8 +76,15 @@ class Radon(Projector):
             if center_slice is not None:
                 self._center_slice = checks.check_number("center_slice", center_slice)
 
-    def _get_rays(self, center: float) -> _Rays:
-        return _trace_rays(self.size, self.angles.tobytes(), float(center), self.geometry, self.output_shape[-1])
+    @cached_property
+    def _rays(self) -> list[_Rays]:
+        """For each detector row. Rows with one centre share theirs."""
+        centers = np.broadcast_to(self.center, self.output_shape[:-2]).ravel()
+        rays = {}
+        for center in np.unique(centers):
+            lines = compute_lines(self.angles, np.arange(self.output_shape[-1]) - float(center), self.geometry)
+            rays[center] = _Rays(*ray_kernels.trace_rays(self.size, *lines))
+        return [rays[center] for center in centers]
 
     def _project(self, signal: Array) -> Array:
         if isinstance(self.geometry, ConeBeam):
@@ -85,8 +92,7 @@ class Radon(Projector):
         images = signal.reshape(-1, self.size, self.size)
         sinograms = np.empty((len(images), self.shape[0] // len(images)), signal.dtype)
         planes = np.zeros((2, self.size, self.size + 2 * PADDING), signal.dtype)
-        for image, center, sums in zip(images, np.broadcast_to(self.center, len(images)), sinograms, strict=True):
-            rays = self._get_rays(center)
+        for image, rays, sums in zip(images, self._rays, sinograms, strict=True):
             planes[0, :, _INTERIOR] = image
             planes[1, :, _INTERIOR] = image.T
             split_kernel(ray_kernels.project_image, len(sums), self.size, rays.steps, planes.ravel(), sums)
@@ -98,8 +104,7 @@ class Radon(Projector):
             return self._back_project_cone(sinogram, self.geometry)
         images = np.empty(self.signal_shape, sinogram.dtype).reshape(-1, self.size, self.size)
         sinograms = sinogram.reshape(len(images), -1)
-        for image, center, values in zip(images, np.broadcast_to(self.center, len(images)), sinograms, strict=True):
-            rays = self._get_rays(center)
+        for image, rays, values in zip(images, self._rays, sinograms, strict=True):
             planes = np.zeros((2, self.size, self.size + 2 * PADDING), sinogram.dtype)
             weighted = (values * abs(rays.lengths)).astype(sinogram.dtype)
             split_kernel(ray_kernels.back_project_image, self.size, len(values), rays.steps, weighted, planes.ravel())
@@ -109,7 +114,7 @@ class Radon(Projector):
     def _describe_cone(self, geometry: ConeBeam, dtype: Any) -> tuple[tuple[Any, ...], Array]:
         """The kernels' geometric arguments, and each ray's `(lines, rows)` length per image row."""
         row_count, view_count, detector_count = self.output_shape
-        rays = self._get_rays(self.center)
+        rays = self._rays[0]
         # Along each line, from the source to the detector as it is seen at the axis.
         ranges = np.tile(np.hypot(geometry.orbit_radius, np.arange(detector_count) - self.center), view_count)
         depths = np.column_stack([rays.origins + geometry.orbit_radius**2 / ranges, rays.lengths]) / ranges[:, None]
@@ -140,9 +145,3 @@ class Radon(Projector):
         split_kernel(ray_kernels.back_project_volume, self.size, values.size, *arguments, values, flat_columns)
         volume = columns[0, :, _INTERIOR, _INTERIOR] + columns[1, :, _INTERIOR, _INTERIOR].swapaxes(0, 1)
         return volume.transpose(2, 0, 1)
-
-
-@lru_cache(maxsize=4)
-def _trace_rays(size: int, angles: bytes, center: float, geometry: FanBeam | None, detector_count: int) -> _Rays:
-    lines = compute_lines(np.frombuffer(angles), np.arange(detector_count) - center, geometry)
-    return _Rays(*ray_kernels.trace_rays(size, *lines))
