@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import time
+from multiprocessing.connection import wait
 
 import psutil
 import pytest
@@ -13,6 +14,14 @@ from ampkit.backend.tasks import LocalWorkers, map_tasks, open_client
 
 ITEMS = [(index, float(index**2)) for index in range(20)]
 EXPECTED = {index: float(index) for index in range(20)}
+
+
+@pytest.fixture(autouse=True)
+def join_workers():
+    """The pool kills its workers, and does not wait for them."""
+    yield
+    for worker in multiprocessing.active_children():
+        worker.join(10)
 
 
 def test_local_workers_open_no_socket():
@@ -38,10 +47,25 @@ def test_local_workers_report_repeated_crash():
         list(map_tasks(LocalWorkers(1), os._exit, [(0, 1)]))
 
 
+def test_local_workers_exit_with_killed_parent():
+    program = (
+        "import math, time; from ampkit.backend.tasks import *; "
+        "results = map_tasks(LocalWorkers(1), math.sqrt, [(0, 1.0), (1, 4.0)]); print(next(results), flush=True); "
+        "time.sleep(60)"
+    )
+    with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as parent:
+        parent.stdout.readline()
+        workers = [child for child in psutil.Process(parent.pid).children() if "spawn_main" in str(child.cmdline())]
+        parent.kill()
+        assert len(workers) == 1
+        assert parent.stdout.read() == b""  # The pipe ends once every process that inherited it has exited.
+
+
 def test_local_workers_propagate_exception():
     with pytest.raises(ValueError, match="-1"):
         list(map_tasks(LocalWorkers(1), math.sqrt, [(0, -1.0)]))
-    assert not multiprocessing.active_children()
+    sentinels = [worker.sentinel for worker in multiprocessing.active_children()]
+    assert all(wait([sentinel], 10) for sentinel in sentinels)
 
 
 @pytest.fixture

@@ -4,16 +4,19 @@ import logging
 import multiprocessing
 import os
 import pickle
+import shutil
 import signal
 import threading
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, ThreadPoolExecutor, wait
-from contextlib import closing, contextmanager, suppress
+from concurrent.futures import FIRST_COMPLETED, CancelledError, ProcessPoolExecutor, wait
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from itertools import islice
-from multiprocessing.connection import Connection
-from multiprocessing.process import BaseProcess
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from threadpoolctl import threadpool_limits
@@ -22,14 +25,14 @@ if TYPE_CHECKING:
     from distributed import Client
 
 _TASKS_PER_WORKER = 2  # Queued ahead. More hides the latency of reading the input, and costs memory.
-_MAX_ATTEMPT_COUNT = 3  # Per task. If this many workers die, the task itself is the cause.
+_MAX_ATTEMPT_COUNT = 3  # If this many pools break with no result between, a task itself is the cause.
 _CONNECT_TIMEOUT_SECONDS = 10
 _WORKER_TIMEOUT_SECONDS = 60
 
 
 @dataclass(frozen=True)
 class LocalWorkers:
-    """`count` single-threaded processes on this machine. They communicate over pipes, and open no port."""
+    """`count` single-threaded processes on this machine. They open no port."""
 
     count: int
 
@@ -84,82 +87,61 @@ def map_tasks[Key, Item, Value](
     return _map_on_dask(client, function, iter(items))
 
 
-def _serve_tasks(connection: Connection) -> None:
-    """Receive a function, then reply to each item with `(value, exception)`, until the parent closes or dies."""
+def _initialize_worker(directory: str) -> None:
+    def exit_with_parent() -> None:
+        multiprocessing.parent_process().join()  # type: ignore[union-attr]
+        shutil.rmtree(directory, ignore_errors=True)
+        os._exit(1)
+
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent handles Ctrl-C.
     os.environ.update({f"{library}_NUM_THREADS": "1" for library in ("OMP", "OPENBLAS", "MKL", "NUMBA")})
-    with suppress(EOFError, OSError):
-        function = connection.recv()
-        threadpool_limits(1)  # For the libraries that were loaded before the environment changed.
-        while True:
-            item = connection.recv()
-            try:
-                reply: tuple[object, Exception | None] = function(item), None
-            except Exception as error:
-                reply = None, error
-            connection.send(reply)
+    threadpool_limits(1)  # For the libraries that were loaded before the environment changed.
+    threading.Thread(target=exit_with_parent, daemon=True).start()
 
 
-class _ProcessPool:
-    """One worker process, with its own pipe, for each thread that calls `run_task`.
+@cache
+def _load_function(directory: Path) -> Any:
+    return pickle.loads((directory / "function").read_bytes())
 
-    `ProcessPoolExecutor` shares one result pipe, so a killed worker breaks the pool, or hangs it if it was writing.
-    """
 
-    def __init__(self, function: Callable[[Any], Any]) -> None:
-        self._pickled_function = pickle.dumps(function)
-        self._connections: dict[int, Connection] = {}
-        self._processes: list[BaseProcess] = []
-        self._lock, self._is_closed = threading.Lock(), False
-
-    def run_task(self, item: object) -> Any:
-        thread = threading.get_ident()
-        for _ in range(_MAX_ATTEMPT_COUNT):
-            connection = self._connections.get(thread) or self._start_worker()
-            try:
-                if self._connections.pop(thread, None) is None:
-                    connection.send_bytes(self._pickled_function)
-                connection.send(item)
-                value, error = connection.recv()
-            except EOFError, OSError:
-                continue
-            self._connections[thread] = connection
-            if error is not None:
-                raise error
-            return value
-        raise OSError(f"a worker process died {_MAX_ATTEMPT_COUNT} times on one task: for more memory, lower --workers")
-
-    def _start_worker(self) -> Connection:
-        context = multiprocessing.get_context("spawn")
-        connection, worker_connection = context.Pipe()
-        with self._lock, worker_connection:
-            if self._is_closed:
-                raise CancelledError
-            process = context.Process(target=_serve_tasks, args=(worker_connection,), daemon=True)
-            process.start()
-            self._processes.append(process)
-        return connection
-
-    def close(self) -> None:
-        with self._lock:
-            self._is_closed = True
-        for process in self._processes:
-            process.kill()
-            process.join()
+def _run_task(path: Path, item: object) -> None:
+    """Return the value through a private file: a worker that dies while it writes to the pool's pipe hangs the pool."""
+    value = _load_function(path.parent)(item)
+    with path.open("wb") as file:
+        pickle.dump(value, file)
 
 
 def _map_on_processes[Key, Item, Value](
     worker_count: int, function: Callable[[Item], Value], items: Iterator[tuple[Key, Item]]
 ) -> Generator[tuple[Key, Value]]:
-    keys: dict[Future[Value], Key] = {}
-    with ThreadPoolExecutor(worker_count) as threads, closing(_ProcessPool(function)) as pool:
-        while True:
-            for key, item in islice(items, _TASKS_PER_WORKER * worker_count - len(keys)):
-                keys[threads.submit(pool.run_task, item)] = key
-            if not keys:
-                return
-            future = wait(keys, return_when=FIRST_COMPLETED).done.pop()
-            yield keys.pop(future), future.result()
+    with TemporaryDirectory(prefix="ampkit-", ignore_cleanup_errors=True) as directory:
+        Path(directory, "function").write_bytes(pickle.dumps(function))
+        tasks = ((Path(directory, str(index)), entry) for index, entry in enumerate(items))
+        unfinished: dict[Path, tuple[Key, Item]] = {}
+        failure_count = 0
+        while failure_count < _MAX_ATTEMPT_COUNT:
+            context = multiprocessing.get_context("spawn")
+            pool = ProcessPoolExecutor(worker_count, context, _initialize_worker, (directory,))
+            try:
+                paths = {pool.submit(_run_task, path, item): path for path, (_, item) in unfinished.items()}
+                while True:
+                    for path, entry in islice(tasks, _TASKS_PER_WORKER * worker_count - len(paths)):
+                        unfinished[path] = entry
+                        paths[pool.submit(_run_task, path, entry[1])] = path
+                    if not paths:
+                        return
+                    future = wait(paths, return_when=FIRST_COMPLETED).done.pop()
+                    future.result()
+                    path = paths.pop(future)
+                    value = pickle.loads(path.read_bytes())
+                    path.unlink()
+                    failure_count = 0
+                    yield unfinished.pop(path)[0], value
+            except BrokenProcessPool:  # One dead worker stops the pool, so a new one takes over its tasks.
+                failure_count += 1
+            finally:
+                pool.kill_workers()
+    raise OSError(f"a worker process died {_MAX_ATTEMPT_COUNT} times in a row: for more memory, lower --workers")
 
 
 def _return_argument[Value](value: Value) -> Value:
