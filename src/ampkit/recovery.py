@@ -3,12 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from ampkit.backend import checks
 from ampkit.backend.types import Shape
 from ampkit.channels.base import Channel
 from ampkit.inference.batches import Recovery, build_result
 from ampkit.inference.models.draws import create_sampler
 from ampkit.inference.transfer import preserve_array_library
+from ampkit.inference.validation import drop_unmeasured_rows
 from ampkit.result import Iterate, Result
 
 
@@ -78,6 +81,8 @@ def recover(
 
         return recover_lazily(y, A, prior, start, options)
     y = checks.check_array("y", y)
+    if channel is None and np.ndim(noise_var) == 0:
+        y, A = drop_unmeasured_rows(y, A, shape)
     recovery = Recovery(y, A, prior, **options)
     arrays = recovery.run(y, start=start, progress=progress)
     return build_result(arrays, y.ndim == 1, create_sampler(recovery.system, y, arrays))

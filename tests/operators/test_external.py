@@ -112,3 +112,32 @@ def test_as_operator_wraps_deepinverse_physics(rng):
     assert operators.dot_test(physics.Inpainting((1, 8, 9), 0.5)) < 1e-5
     with pytest.raises(ValueError, match="shape must be given"):
         operators.as_operator(blur)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["spectrum", "coils", "stack", "approximate adjoint", "no adjoint", "complex"])
+def test_as_operator_wraps_every_linear_physics(name, rng):
+    physics, torch = pytest.importorskip("deepinv").physics, pytest.importorskip("torch")
+    shape, kernel = (2, 8, 8), torch.tensor(rng.random((1, 1, 3, 3), np.float32))
+    maps = torch.tensor(rng.random((1, 3, 8, 16), np.float32).view(np.complex64))
+    model = {
+        "spectrum": lambda: physics.Downsampling(shape, filter=kernel, factor=2),
+        "coils": lambda: physics.MultiCoilMRI(mask=torch.ones(8, 8), coil_maps=maps),
+        "stack": lambda: physics.stack(physics.BlurFFT(shape, kernel), physics.Blur(kernel)),
+        "approximate adjoint": lambda: physics.Tomography(5, 8, normalize=False, adjoint_via_backprop=False),
+        "no adjoint": lambda: physics.LinearPhysics(A=lambda x, **options: 2 * x[..., ::2]),
+        "complex": lambda: physics.CompressedSensing(20, shape, dtype=torch.cfloat),
+    }[name]()
+    signal = rng.random(shape, np.float32).astype(np.complex64 if name == "complex" else np.float32)
+    operator = operators.as_operator(model, shape)
+    expected = model.A(torch.as_tensor(signal)[None]).flatten()
+    np.testing.assert_allclose(operator.forward(signal).ravel(), expected, atol=1e-5)
+    assert operators.dot_test(operator) < 1e-5
+
+
+@pytest.mark.parametrize("convert", [np.asarray, lambda A: LinearOperator(A.shape, A.dot, A.T.dot)])
+def test_recover_ignores_rows_that_a_mask_zeroes(convert, rng):
+    is_sampled = rng.random(600) < 0.5
+    A = rng.standard_normal((600, 20)) * is_sampled[:, None]
+    y = A @ rng.standard_normal(20) + 0.1 * rng.standard_normal(600) * is_sampled
+    assert ampkit.recover(y, convert(A)).noise_var == pytest.approx(0.01, rel=0.25)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ampkit.backend import checks
-from ampkit.backend.arrays import get_float_dtype, is_single_precision
+from ampkit.backend.arrays import create_probe_rng, get_float_dtype, is_single_precision
 from ampkit.backend.devices import get_namespace
 from ampkit.backend.types import Array, Shape
 from ampkit.channels import Channel, Gaussian
@@ -16,7 +16,7 @@ from ampkit.denoisers.function import Function
 from ampkit.inference.coherence import is_well_conditioned
 from ampkit.inference.constraints import is_nonnegative, restrict_prior
 from ampkit.inference.normalization import MAX_DENSIFIED_ENTRIES, normalize_operator
-from ampkit.operators import DCT, Matrix, Operator, Wavelet, as_operator, dot_test
+from ampkit.operators import DCT, Mask, Matrix, Operator, Wavelet, as_operator, dot_test
 from ampkit.operators.base import Composition
 from ampkit.operators.parameters import SupportsParameters
 from ampkit.priors.loading import load_prior
@@ -86,6 +86,24 @@ def build_problem(
     )
     needs_projection = bool(nonnegative) and not (transform is None and is_nonnegative(step))
     return Problem(source, normalization, spec, step, noise_var, channel, transform, needs_projection)
+
+
+def drop_unmeasured_rows(y: Array, A: Any, shape: Shape | int | None) -> tuple[Array, Any]:
+    """Remove the rows where both `A` and `y` are exactly zero, as masked operators of other libraries leave them.
+
+    They carry no noise, so they would lower its estimate.
+    """
+    if y.ndim not in (1, 2) or (is_measured := np.atleast_2d(y).any(0)).all() or not is_measured.any():
+        return y, A
+    source = as_operator(A, shape)
+    if source.shape[0] != y.shape[-1] or not (source.is_external or isinstance(source, Matrix)):
+        return y, A
+    with np.errstate(all="ignore"):
+        is_measured |= source.apply(create_probe_rng(0).standard_normal((1, source.shape[1])))[0] != 0
+    if is_measured.all():
+        return y, A
+    rows = np.flatnonzero(is_measured)
+    return y[..., rows], Matrix(source.array[rows]) if isinstance(source, Matrix) else Mask(y.shape[-1], rows) @ source
 
 
 def _is_solved_implicitly(operator: Operator, spec: SignalSpec) -> bool:

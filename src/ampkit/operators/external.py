@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable
 from contextlib import nullcontext
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from math import prod
@@ -20,6 +21,7 @@ from ampkit.operators.conjugate_gradient import LinearMap
 from ampkit.operators.matrices import Matrix
 
 _ROUNDING_LEVEL = 1e-5  # An imaginary part below this fraction of the largest magnitude is rounding error.
+_ADJOINT_TOLERANCE = 1e-4  # Relative. Single precision stays well below it.
 
 
 def as_operator(A: Any, shape: Shape | int | None = None) -> Operator:
@@ -146,32 +148,82 @@ class _DeepInverseAdapter(External):
     def __init__(self, inner: Any, shape: Shape | int | None) -> None:
         import torch  # Whoever has DeepInverse has PyTorch.
 
-        shape = getattr(inner, "img_size", None) if shape is None else shape
+        if shape is None:
+            shape = getattr(inner, "img_size", None) or getattr(inner, "imsize", None)
         if shape is None:
             raise ValueError(f"shape must be given, as (channels, height, width): {type(inner).__name__} has no size")
         shape = checks.check_shape("shape", shape)
         tensors = [tensor for tensor in (*inner.parameters(), *inner.buffers()) if tensor.ndim]
-        declares_complex = any(tensor.is_complex() for tensor in tensors)
+        if not getattr(inner, "adjoint_via_backprop", True):  # Tomography then approximates even its gradient.
+            inner = copy(inner)
+            inner.adjoint_via_backprop = True
+        self.inner = inner
         self._is_single = not any(tensor.dtype in (torch.float64, torch.complex128) for tensor in tensors)
         self._device = tensors[0].device if tensors else "cpu"
         self._input_shape = (1, *(1,) * (3 - len(shape)), *shape)
-        zeros = np.zeros(self._input_shape, get_float_dtype(True, declares_complex))
-        self._output_shape = self._evaluate(inner.A, zeros).shape
-        super().__init__(inner, shape, prod(self._output_shape), declares_complex)
-        self.channel_axis = 0 if len(shape) == 3 else None
+        # A complex buffer may only be a filter's spectrum, or coil maps for an image of two real channels.
+        takes_complex = any(tensor.is_complex() for tensor in tensors) and self._accepts_complex_signal()
+        dtype = get_float_dtype(self._is_single, takes_complex)
+        self._probe = self._to_tensor(draw_gaussian_noise(create_probe_rng(0), self._input_shape, dtype))
+        self._output = inner.A(self._probe)
+        self._has_exact_adjoint = True  # The test calls it.
+        self._has_exact_adjoint = self._test_adjoint()
+        super().__init__(inner, shape, len(self._output.flatten()), takes_complex)
+        self.channel_axis = 0 if len(shape) > 2 else None
 
-    def _evaluate(self, function: Callable[[Any], Any], values: Array) -> Array:
+    def _to_tensor(self, values: Array) -> Any:
         import torch
 
         values = values.astype(get_float_dtype(self._is_single, np.iscomplexobj(values)), copy=False)
-        result: Array = function(torch.as_tensor(values, device=self._device)).numpy(force=True)
-        return result
+        return torch.as_tensor(values, device=self._device)
+
+    def _accepts_complex_signal(self) -> bool:
+        try:
+            self.inner.A(self._to_tensor(np.zeros(self._input_shape, complex)))
+        except RuntimeError, TypeError:
+            return False
+        return True
+
+    def _test_adjoint(self) -> bool:
+        """Return whether `A_adjoint` is the adjoint. In some physics it is an approximation, or is missing.
+
+        Automatic differentiation then gives the adjoint.
+        """
+        forward = self._output.flatten().numpy(force=True)
+        y = draw_gaussian_noise(create_probe_rng(1), forward.shape, forward.dtype)
+        try:
+            adjoint = self._apply_adjoint(y)
+        except RuntimeError, ValueError, NotImplementedError:
+            return False
+        if adjoint.shape != self._input_shape:
+            return False
+        difference = np.vdot(y, forward) - np.vdot(adjoint, self._probe.numpy(force=True))
+        return bool(abs(difference.real) <= _ADJOINT_TOLERANCE * np.linalg.norm(forward))
+
+    def _apply_forward(self, x: Array) -> Array:
+        return np.asarray(self.inner.A(self._to_tensor(x)).flatten().numpy(force=True))
+
+    def _apply_adjoint(self, y: Array) -> Array:
+        import torch
+
+        is_stacked = not isinstance(self._output, torch.Tensor)  # Stacked physics returns a list of tensors.
+        parts = list(self._output) if is_stacked else [self._output]
+        values = self._to_tensor(y if any(part.is_complex() for part in parts) else y.real)
+        if self._has_exact_adjoint:
+            pieces = values.split([part.numel() for part in parts])
+            pieces = [piece.reshape(part.shape) for piece, part in zip(pieces, parts, strict=True)]
+            result = self.inner.A_adjoint(type(self._output)(pieces) if is_stacked else pieces[0])
+        else:
+            with torch.enable_grad():
+                x = torch.zeros_like(self._probe, requires_grad=True)
+                (result,) = torch.autograd.grad(self.inner.A(x).flatten(), x, values)
+        return np.asarray(result.numpy(force=True))
 
     def _forward(self, x: Array) -> Array:
-        return _map_rows(partial(self._evaluate, self.inner.A), x, self._input_shape)
+        return _map_rows(self._apply_forward, x, self._input_shape)
 
     def _adjoint(self, y: Array) -> Array:
-        return _map_rows(partial(self._evaluate, self.inner.A_adjoint), y, self._output_shape)
+        return _map_rows(self._apply_adjoint, y, (-1,))
 
 
 class _SubclassAdapter(External):
