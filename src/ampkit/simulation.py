@@ -11,8 +11,9 @@ from ampkit.backend.arrays import draw_gaussian_noise
 from ampkit.backend.threads import split_range
 from ampkit.backend.types import Array, PathName, Shape
 from ampkit.io import records
+from ampkit.io.chunked import ChunkedArray
 from ampkit.io.orientation import read_signals
-from ampkit.io.writing import ChunkedArray, write_arrays
+from ampkit.io.writing import write_arrays
 from ampkit.operators import Matrix, Operator
 from ampkit.operators.ensembles import ENSEMBLES, random_matrix
 from ampkit.operators.transforms import SubsampledTransform

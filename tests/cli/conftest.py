@@ -2,8 +2,10 @@ import json
 import shlex
 import sys
 
+import numpy as np
 import pytest
 
+import ampkit
 from ampkit import cli
 
 
@@ -26,3 +28,22 @@ def run_command(tmp_path, monkeypatch, capsys):
         return json.loads(stdout) if as_json else stdout
 
     return run
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """Replace the camera functions with the identity, and return the list of their keyword arguments."""
+    recorded = []
+
+    def return_input(image, **arguments):
+        recorded.append({"image": image, **arguments})
+        mean = np.asarray(image, np.result_type(image, np.float32))
+        for axis in range(arguments.get("ndim", 2)):
+            mean = mean.repeat(arguments.get("upsampling", 1), axis)
+        learned = {"gain": 1.5, "model": "größer", "offsets": np.arange(20.0), "misfit_cause": ""}
+        return ampkit.Result(mean, np.full(mean.shape, 4, np.float32), "converged", 1, "mock", 1.0, 9.0, learned, {})
+
+    for name in ("denoise", "inpaint", "deconvolve"):
+        monkeypatch.setattr(ampkit.imaging, name, return_input)
+    monkeypatch.setattr("ampkit.streaming.chunks.compute_fingerprint", lambda *values: "0" * 64)
+    return recorded

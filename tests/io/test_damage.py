@@ -2,9 +2,12 @@
 
 import gzip
 import struct
+import tracemalloc
+import zlib
 from contextlib import suppress
 
 import h5py
+import nibabel
 import numpy as np
 import pytest
 import scipy.io
@@ -100,3 +103,24 @@ def test_read_array_diagnoses_random_text(tmp_path):
             assert read_array(f"{path}{rng.choice(['', ':y'])}", **options).dtype.kind in "fc"
         except FileError as error:
             assert error.__cause__ is None, path.read_text()
+
+
+@pytest.mark.parametrize("name", ["a.nii.gz", "a.nii", "a-idx.gz", "a.png"])
+def test_read_array_refuses_declared_size_before_allocation(name, tmp_path):
+    if name == "a.png":
+        fields = b"IHDR" + struct.pack(">IIBBBBB", 8000, 8000, 8, 2, 0, 0, 0)
+        content = b"\x89PNG\r\n\x1a\n\0\0\0\r" + fields + zlib.crc32(fields).to_bytes(4) + b"\0\0\0\2IDATxx"
+    elif "idx" in name:
+        content = struct.pack(">HBB3I", 0, 8, 3, 600, 600, 600)
+    else:
+        header = nibabel.Nifti1Header()
+        header.set_data_shape((400, 400, 400))
+        content = header.binaryblock + bytes(4)
+    (tmp_path / name).write_bytes(gzip.compress(content) if name.endswith(".gz") else content)
+    tracemalloc.start()
+    try:
+        with pytest.raises(FileError, match="the file is truncated:"):
+            read_array(tmp_path / name)
+        assert tracemalloc.get_traced_memory()[1] < 20e6
+    finally:
+        tracemalloc.stop()

@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from ampkit.io import read_array
-from ampkit.io.estimates import check_estimate_output, write_estimates
+from ampkit.io.estimates import check_estimate_output, label_signals, write_estimates
 
 RAMP = np.linspace(0, 1, 48).reshape(1, 6, 8)
 
@@ -77,4 +77,4 @@ def test_write_estimates_splits_complex_csv(tmp_path):
 def test_check_estimate_output_protects_inputs(output, source, tmp_path):
     (tmp_path / source).touch()
     with pytest.raises(ValueError, match="is an input"):
-        check_estimate_output(tmp_path / output, 2, (4, 4), False, [tmp_path / source])
+        check_estimate_output(tmp_path / output, label_signals(output, 2, (4, 4))[1], False, [tmp_path / source])

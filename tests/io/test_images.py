@@ -7,6 +7,7 @@ from PIL import Image, ImageOps
 from ampkit.io import images, read_array
 from ampkit.io.lazy import LazyArray
 from ampkit.io.orientation import read_signals
+from ampkit.io.reading import read_image_stack
 
 RAMP = np.arange(12, dtype=np.uint8).reshape(3, 4) * 20
 COLOR = np.stack([RAMP, RAMP[::-1], 255 - RAMP], -1)
@@ -124,3 +125,37 @@ def test_read_array_stacks_directory_in_natural_order(tmp_path):
     Image.fromarray(RAMP.T).save(tmp_path / "11.png")
     with pytest.raises(ValueError, match=r"differ in size.*11\.png"):
         read_array(tmp_path)
+
+
+def test_read_array_reads_tiff_series(tmp_path):
+    with tifffile.TiffWriter(path := tmp_path / "a.tif") as file:
+        for index, compression in enumerate([None, "zlib", None]):
+            file.write(RAMP + np.uint8(index), compression=compression, metadata=None)
+    assert_reads(path, np.stack([RAMP, RAMP + 1, RAMP + 2]) / 255)
+    tifffile.imwrite(path, RAMP.T, append=True, metadata=None)
+    with pytest.raises(ValueError, match=r"choose one, as in .*a\.tif:series0"):
+        read_array(path)
+    assert_reads(f"{path}:series2", RAMP.T / 255)
+
+
+@pytest.mark.parametrize("is_opacity", [False, True])
+def test_read_array_takes_fourth_plane_for_opacity_only_if_it_is_mostly_opaque(is_opacity, tmp_path):
+    alpha = np.where(RAMP > 40, 65535, 0) if is_opacity else np.where(RAMP > 200, 65535, RAMP.astype(int))
+    values = np.dstack([DEEP_COLOR, alpha]).astype(np.uint16)
+    tifffile.imwrite(path := tmp_path / "a.tif", values, photometric="rgb")
+    assert_reads(path, np.where(RAMP[..., None] > 40, DEEP_COLOR / 65535, 1) if is_opacity else values / 65535)
+
+
+@pytest.mark.parametrize("color", [0, 255])
+@pytest.mark.parametrize("name", ["a.png", "a.tif"])
+def test_mask_on_transparent_layer_marks_painted_pixels(color, name, tmp_path):
+    is_painted = RAMP > 150
+    Image.fromarray(np.dstack([np.full_like(COLOR, color), is_painted * np.uint8(90)])).save(tmp_path / name)
+    np.testing.assert_array_equal(read_image_stack(tmp_path / name, images.convert_to_mask).planes, [is_painted])
+
+
+def test_read_array_rejects_imagej_stack_with_missing_planes(tmp_path):
+    tifffile.imwrite(path := tmp_path / "a.tif", np.zeros((9, 20, 20), "u2"), imagej=True, truncate=True)
+    path.write_bytes(path.read_bytes()[:3000])
+    with pytest.raises(ValueError, match="truncated"):
+        read_array(path)

@@ -6,7 +6,7 @@ import tifffile
 
 from ampkit.io import ct, entries
 from ampkit.io.ct import read_scan
-from ampkit.io.mri import read_coil_maps, read_kspace
+from ampkit.io.mri import read_coil_maps, read_kspace, read_sampling_mask
 
 HEADER = """<?xml version="1.0"?><ismrmrdHeader xmlns="http://www.ismrm.org/ISMRMRD"><encoding>
 <encodedSpace><matrixSize><x>8</x><y>6</y><z>1</z></matrixSize></encodedSpace>
@@ -19,10 +19,12 @@ FIELDS = [
     "discard_pre",
     "discard_post",
     "center_sample",
+    "number_of_samples",
     "encoding_space_ref",
     "trajectory_dimensions",
 ]
 HEAD = [("flags", "u8"), *((name, "u2") for name in FIELDS), ("idx", [(name, "u2") for name in COUNTERS])]
+HEAD += [(name, "f4", 3) for name in ("position", "read_dir", "phase_dir", "slice_dir")]
 ACQUISITION = np.dtype([("head", HEAD), ("traj", h5py.vlen_dtype("f4")), ("data", h5py.vlen_dtype("f4"))])
 
 
@@ -44,6 +46,7 @@ def write_ismrmrd(path, header, acquisitions):
         record["data"], record["traj"] = np.ravel(data).view("f4"), np.ravel(trajectory).astype("f4")
         head = record["head"]
         head["flags"], head["active_channels"], head["center_sample"] = flags, len(data), data.shape[1] - 4
+        head["number_of_samples"] = data.shape[1]
         head["trajectory_dimensions"] = 2 if len(trajectory) else 0
         head["idx"]["kspace_encode_step_1"], head["idx"]["slice"] = line, slice_index
     with h5py.File(path, "w") as file:
@@ -54,7 +57,7 @@ def write_ismrmrd(path, header, acquisitions):
 def test_read_kspace_reads_bart_slices(kspace, tmp_path):
     path = write_cfl(tmp_path / "a.cfl", kspace.transpose(2, 3, 1, 0).reshape(1, 8, 6, 3, *[1] * 9, 2))
     np.testing.assert_array_equal(read_kspace(path).kspace, kspace)
-    np.testing.assert_array_equal(read_coil_maps(path), kspace)
+    np.testing.assert_array_equal(read_coil_maps(path).planes, kspace)
 
 
 def test_read_kspace_splits_volume_along_readout(kspace, tmp_path):
@@ -80,7 +83,7 @@ def test_read_kspace_reads_fastmri(has_coils, kspace, tmp_path):
         file["kspace"], file["mask"], file["ismrmrd_header"] = kspace if has_coils else kspace[:, 0], [1] * 6, HEADER
     record = read_kspace(tmp_path / "a.h5")
     np.testing.assert_array_equal(record.kspace, kspace if has_coils else kspace[:, :1])
-    assert record.crop_shape == (4, 6)
+    assert record.geometry.shape == (2, 4, 6)
 
 
 def test_read_kspace_reads_cartesian_ismrmrd(kspace, tmp_path):
@@ -104,7 +107,7 @@ def test_read_kspace_reads_trajectories(rng, tmp_path):
         read_kspace(write_ismrmrd(tmp_path / "a.h5", header, readouts)),
     ):
         np.testing.assert_array_equal(record.kspace, data.reshape(1, -1, 3).swapaxes(1, 2))
-        np.testing.assert_allclose(record.coordinates, positions.reshape(-1, 2), atol=1e-6)
+        np.testing.assert_allclose(record.coordinates[0], positions.reshape(-1, 2), atol=1e-6)
         assert record.shape == (32, 32)
 
 
@@ -145,4 +148,70 @@ def test_read_scan_reads_helsinki_geometry(rng, tmp_path):
     scipy.io.savemat(tmp_path / "a.mat", {"CtDataLimited": content})
     scan = read_scan(tmp_path / "a.mat")
     np.testing.assert_equal((scan.projections, scan.angles), (sinogram[None], np.arange(3) * np.pi / 2))
-    assert scan.fan_beam == (400, 550, 0.2)
+    assert (scan.fan_beam, scan.center) == ((400, 550, 0.2), 3.5)
+
+
+@pytest.mark.parametrize(("extent", "shape", "expected"), [(0.8, (32, 24), (32, 24)), (1, None, (32, 24))])
+def test_read_kspace_scales_bart_trajectory_by_field_of_view(extent, shape, expected, rng, tmp_path):
+    positions = extent * rng.uniform(-0.5, 0.5, (2, 40, 9, 2))  # (frames, samples, spokes, axes)
+    stored = np.pad(positions * (32, 24), [(0, 0)] * 3 + [(0, 1)]).transpose(3, 1, 2, 0)
+    trajectory = write_cfl(tmp_path / "t.cfl", stored.reshape(3, 40, 9, *[1] * 7, 2))
+    scan = read_kspace(
+        write_cfl(tmp_path / "a.cfl", np.ones((1, 40, 9, 3, 1, 4, 1, 1, 1, 1, 2))), trajectory, None, shape
+    )
+    assert (scan.shape, scan.geometry.axes, scan.geometry.shape) == (expected, "TQYX", (2, 4, *expected))
+    np.testing.assert_allclose(scan.coordinates, positions.reshape(2, -1, 2).repeat(4, 0), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("stored", "expected"), [((8, 1), (8, 1)), ((8,), (8, 1)), ((6, 1), (1, 6)), ((1, 8, 6), (8, 6))]
+)
+def test_read_sampling_mask_finds_its_axis(stored, expected, kspace, tmp_path):
+    np.savez(tmp_path / "a.npz", kspace=kspace, mask=np.ones(stored))
+    assert read_sampling_mask(tmp_path / "a.npz", read_kspace(tmp_path / "a.npz")).planes.shape == (1, *expected)
+
+
+@pytest.mark.parametrize("axes", ["y:theta:x", "x:y:theta"])
+def test_read_scan_obeys_axes_of_each_exchange_series(axes, rng, tmp_path):
+    counts, flat, order = rng.random((2, 5, 8)), rng.random((2, 2, 8)), axes.split(":")
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["exchange/data"], file["exchange/data_white"], file["exchange/theta"] = np.ones((3, 1, 4)), 1, [0, 1, 2]
+        for name, values in [("data", counts), ("data_white", flat)]:
+            file[f"exchange_1/{name}"] = values.transpose([["y", "theta", "x"].index(axis) for axis in order])
+            file[f"exchange_1/{name}"].attrs["axes"] = np.bytes_(axes)
+        file["exchange_1/theta"], file["measurement/instrument/detector/pixel_size_x"] = np.arange(5) * 30, 6.5e-6
+    scan = read_scan(f"{tmp_path}/a.h5:exchange_1/data")
+    np.testing.assert_equal((scan.projections, scan.flat), (counts, flat))
+    np.testing.assert_allclose(scan.angles, np.arange(5) * np.pi / 6)
+    assert (scan.spacing, scan.unit) == ({"X": pytest.approx(6.5)}, "um")
+
+
+@pytest.mark.parametrize("theta", [None, np.linspace(0, np.pi, 5), np.linspace(0, 180, 5)])
+def test_read_scan_settles_unlabeled_angles(theta, tmp_path):
+    import hdf5plugin
+
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("exchange/data", data=np.ones((5, 2, 64), "u2"), **hdf5plugin.Blosc())
+        file.update({} if theta is None else {"exchange/theta": theta})
+    np.testing.assert_allclose(read_scan(tmp_path / "a.h5").angles, np.linspace(0, np.pi, 5))
+
+
+@pytest.mark.parametrize("is_streamed", [False, True])
+def test_read_scan_separates_nxtomo_frames(is_streamed, rng, tmp_path, monkeypatch):
+    import pint
+    from nxtomo import NXtomo
+
+    if is_streamed:
+        monkeypatch.setattr(entries, "MIN_STREAMED_BYTES", 0)
+    frames, units, written = rng.random((8, 3, 6)), pint.get_application_registry(), NXtomo()
+    written.instrument.detector.data = frames
+    written.instrument.detector.image_key_control = [2, 1, 0, 0, 3, 0, 1, -1]
+    written.instrument.detector.set_transformation_from_lr_flipped(is_streamed)
+    written.instrument.detector.x_pixel_size = 0.002 * units.millimeter
+    written.sample.rotation_angle = np.arange(8.0) * units.degree
+    written.save(str(tmp_path / "a.nx"), "entry0000")
+    scan, slices = read_scan(tmp_path / "a.nx"), frames.swapaxes(0, 1)[..., :: -1 if is_streamed else 1]
+    for actual, indices in [(scan.projections, [2, 3, 5]), (scan.flat, [1, 6]), (scan.dark, [0])]:
+        np.testing.assert_array_equal([actual[index] for index in range(3)], slices[:, indices])
+    np.testing.assert_allclose(scan.angles, np.radians([2, 3, 5]))
+    assert scan.spacing == {"X": pytest.approx(2)}

@@ -4,8 +4,8 @@ import pytest
 import scipy.io
 
 from ampkit.io import read_array, write_arrays
+from ampkit.io.chunked import ChunkedArray
 from ampkit.io.records import read_fields
-from ampkit.io.writing import ChunkedArray
 
 TABLE = np.array([[1.5, -2.0, 3e-3], [4.25, 5.0, 6.0]])
 each_suffix = pytest.mark.parametrize("suffix", [".npz", ".mat", ".h5"])

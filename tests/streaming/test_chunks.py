@@ -71,13 +71,13 @@ def test_run_chunks_preserves_foreign_files(job):
 
 
 def test_run_chunks_recomputes_damaged_chunk(job, rng):
-    content = (job.directory / "0.npy").read_bytes()
+    content = (job.directory / "0.npz").read_bytes()
     variants = [b"", content[:4], content[:-1], bytes(len(content))]
     for bit in rng.integers(8 * len(content), size=20):
         variants.append(bytearray(content))
         variants[-1][bit // 8] ^= 1 << bit % 8
     for variant in variants:
-        (job.directory / "0.npy").write_bytes(variant)
+        (job.directory / "0.npz").write_bytes(variant)
         assert job.run() == [0, 2, 3]
         job.interrupt()
 
@@ -85,3 +85,15 @@ def test_run_chunks_recomputes_damaged_chunk(job, rng):
 @pytest.mark.skipif(os.name != "posix", reason="requires POSIX file modes")
 def test_run_chunks_keeps_chunks_private(job):
     assert [path.stat().st_mode & 0o077 for path in (job.directory, *job.directory.iterdir())] == [0, 0, 0]
+
+
+def test_run_chunks_joins_fields_that_differ_between_chunks(tmp_path):
+    learned = [{"cause": ["arc"], "dead": [[3]]}, {"gain": [2]}, {"cause": ["wrong order"], "dead": [[4, 5]]}]
+
+    def compute(index):
+        return {"status": np.array(["converged"])} | {name: np.array(value) for name, value in learned[index].items()}
+
+    with run_chunks(ChunkedJob(compute, int, 3, 3, None), tmp_path / "out.npz", None, False) as fields:
+        assert fields["cause"].to_array().tolist() == ["arc", "", "wrong order"]
+        np.testing.assert_array_equal(fields["gain"].to_array(), [np.nan, 2, np.nan])
+        np.testing.assert_array_equal(fields["dead"].to_array(), [[3, np.nan], [np.nan, np.nan], [4, 5]])

@@ -5,8 +5,10 @@ from collections.abc import Callable
 
 import typer
 
-from ampkit.cli import demo, evaluate, imaging, info, measure, recover, theory, train
+from ampkit.cli import camera, ct, demo, evaluate, info, measure, mri, recover, theory, train
 from ampkit.cli.reporting import EXIT_BAD_INPUT
+
+_MEMORY_MESSAGE = "out of memory: check the sizes given, lower --workers or --slab-depth, or use a larger machine"
 
 app = typer.Typer(
     help="Recover signals from few measurements, with error bars.\n\n"
@@ -19,11 +21,11 @@ app = typer.Typer(
 _COMMANDS: dict[str, Callable[..., None]] = {
     "demo": demo.run_demo,
     "recover": recover.recover_signals,
-    "mri": imaging.reconstruct_mri,
-    "ct": imaging.reconstruct_ct,
-    "deconvolve": imaging.deconvolve_images,
-    "inpaint": imaging.inpaint_images,
-    "denoise": imaging.denoise_images,
+    "mri": mri.reconstruct_mri,
+    "ct": ct.reconstruct_ct,
+    "deconvolve": camera.deconvolve_images,
+    "inpaint": camera.inpaint_images,
+    "denoise": camera.denoise_images,
     "train": train.train_prior,
     "measure": measure.measure_signals,
     "evaluate": evaluate.evaluate_result,
@@ -40,5 +42,6 @@ def main() -> None:
     try:
         app(prog_name="ampkit")
     except (ValueError, TypeError, OSError, ImportError, MemoryError, FloatingPointError) as error:
-        print(f"ampkit: {' '.join(str(error).split()) or 'out of memory'}", file=sys.stderr)
+        message = _MEMORY_MESSAGE if isinstance(error, MemoryError) else " ".join(str(error).split())
+        print(f"ampkit: {message}", file=sys.stderr)
         sys.exit(EXIT_BAD_INPUT)

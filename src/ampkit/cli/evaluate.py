@@ -15,7 +15,9 @@ _BLOCK_ENTRY_COUNT = 1 << 20  # Entries compared at a time; it bounds the memory
 def evaluate_result(
     result: Annotated[str, typer.Argument(help="A .npz, .mat or .h5 result from ampkit.")],
     truth: Annotated[str, typer.Argument(help="The true signals, in the same order.")],
-    peak: Annotated[float, typer.Option(help="The peak value for PSNR.")] = 1.0,
+    peak: Annotated[
+        float | None, typer.Option(help="The peak value for PSNR. By default 1, or an integer image's full scale.")
+    ] = None,
     picture: options.Picture = None,
     order: options.Order = None,
     signals: options.Signals = None,
@@ -29,19 +31,26 @@ def evaluate_result(
     from ampkit import metrics
     from ampkit.backend import checks
     from ampkit.io import read_array, records
+    from ampkit.io.images import convert_to_counts
     from ampkit.io.orientation import read_signals
+    from ampkit.io.reading import is_image_source, read_image_stack, split_source
     from ampkit.streaming.inputs import reshape_signals
     from ampkit.streaming.outputs import PREVIEW_COUNT
 
     options.check_outputs([result, truth], picture=picture)
-    peak = checks.check_number("--peak", peak, 0, ends="(]")
     if records.get_file_kind(result) != "result":
         raise ValueError(f"{result}: not a result from 'ampkit recover'")
-    layout = records.read_layout(result)
+    layout, geometry = records.read_layout(result), records.read_geometry(result)
+    full_scale = (geometry and geometry.full_scale) or 1
+    peak = checks.check_number("--peak", full_scale if peak is None else peak, 0, ends="(]")
     shape, size = layout["shape"], prod(layout["shape"])
     arrays = [read_array(result, default=name, lazy=True) for name in ("mean", "variance")]
     arrays = [array[:].reshape(1, size) if prod(array.shape) == size else array for array in arrays]
     count, true_rows = arrays[0].shape[0], read_signals(truth, signals, decimal, size, header=header).rows
+    if is_image_source(split_source(truth)[0]):
+        true_rows = read_array(truth)[None] if count == 1 else true_rows
+        if full_scale > 1 and read_image_stack(truth, convert_to_counts).geometry.full_scale:
+            true_rows = np.asarray(true_rows) * full_scale  # The result is in its input's counts.
     if (true_rows.shape[0], prod(true_rows.shape[1:])) != (count, size):
         raise ValueError(f"{truth}: expected {count} signals of shape {shape}, as in {result}, got {true_rows.shape}")
     arrays.append(reshape_signals(true_rows, shape, order, truth))

@@ -22,6 +22,10 @@ def print_report(report: Mapping[str, object], as_json: bool) -> None:
     for name, value in report.items():
         if isinstance(value, list) and value and isinstance(value[0], dict):
             _print_table(value)
+        elif name == "learned" and isinstance(value, dict):
+            print_report({f"learned {key}": item for key, item in value.items()}, False)
+        elif name == "misfit_cause" and isinstance(value, dict):
+            print_report({"likely cause": "; ".join(value)}, False)
         elif value not in ([], {}):
             print(f"{name.replace('_', ' ')}: {_format_value(value)}")
 
@@ -32,7 +36,7 @@ def report_recovery(summary: Mapping[str, Any], as_json: bool) -> None:
     if files and not as_json and len(files) > _MAX_LISTED_FILE_COUNT:
         files = f"{files[0]} to {files[-1]}"
     print_report({**summary, "preview": None, "files": files}, as_json)
-    if set(summary["status"]) != {"converged"}:
+    if set(summary["status"]) not in ({"converged"}, {"preview"}):
         raise typer.Exit(EXIT_NOT_CONVERGED)
 
 

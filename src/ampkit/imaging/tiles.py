@@ -71,7 +71,7 @@ def map_tiles(
     if len(windows) == 1:
         return recover_tile(windows[0], options)
     outputs = [[slice(part.start * upsampling, part.stop * upsampling) for part in parts] for parts in ranges]
-    tiles = zip(windows, product(*outputs), product(*map(_compute_weights, outputs)), strict=True)
+    tiles = zip(windows, product(*outputs), product(*map(compute_fade_weights, outputs)), strict=True)
     tile_options = options | {"progress": False}
     images: dict[str, Any] = {}
     results: list[Result] = []
@@ -102,7 +102,7 @@ def _count_concurrent_tiles(outputs: list[list[slice]], options: Options) -> int
     return 1 if is_too_large or is_serial else thread_count
 
 
-def _compute_weights(ranges: list[slice]) -> list[Array]:
+def compute_fade_weights(ranges: list[slice]) -> list[Array]:
     """Weights that sum to one, and fall smoothly to zero at each tile's edge."""
     size = ranges[0].stop
     window = np.minimum(np.arange(1.0, size + 1), np.arange(size, 0, -1)) ** 3

@@ -1,5 +1,6 @@
 """Atomic, private and exclusive output files."""
 
+import errno
 import os
 import secrets
 import shutil
@@ -57,6 +58,10 @@ def atomic_write(path: PathName, *, private: bool = False) -> Iterator[Path]:
         if target.exists():
             _copy_permissions(target, temporary)
         temporary.replace(target)
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise OSError(f"cannot write {path}: {error.strerror}") from None
+        raise
     finally:
         temporary.unlink(missing_ok=True)
 

@@ -1,22 +1,29 @@
-"""NumPy, IDX, Matrix Market, BART and NIfTI files."""
+"""NumPy, IDX and Matrix Market files."""
 
 import gzip
 import io
 import struct
 import zipfile
 from functools import partial
-from math import prod
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
 from ampkit.backend.types import Array, Shape
-from ampkit.io.entries import MAX_TEXT_BYTES, Entries, Entry, FileArray, check_declared_size, check_stored_size
+from ampkit.io.entries import (
+    MAX_TEXT_BYTES,
+    Entries,
+    Entry,
+    FileArray,
+    check_compressed_size,
+    check_declared_size,
+    check_stored_size,
+    read_declared_bytes,
+)
 from ampkit.io.errors import ContentError
-from ampkit.io.lazy import LazyArray, open_raw_array
+from ampkit.io.lazy import open_raw_array
 
-CFL_DTYPE = np.dtype("<c8")
 _IDX_DTYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 
 
@@ -39,6 +46,8 @@ def _read_npz_member(path: Path, member: zipfile.ZipInfo, lazy: bool) -> FileArr
         (shape, fortran, dtype), header_size = _read_npy_header(file), file.tell()
         is_streamed = check_declared_size(shape, dtype, lazy and member.compress_type == zipfile.ZIP_STORED)
         check_stored_size(shape, dtype, member.file_size - header_size)
+        if member.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            check_compressed_size(member.file_size, path.stat().st_size)
         file.seek(0)
         array = None if is_streamed else np.lib.format.read_array(file)
         while file.read(1 << 22):  # zipfile verifies the CRC only at the end of the member.
@@ -91,9 +100,7 @@ def read_idx(path: Path, lazy: bool) -> Array:
             raise ContentError("expected an IDX header")
         shape, dtype = struct.unpack(f">{axis_count}I", file.read(4 * axis_count)), np.dtype(_IDX_DTYPES[code])
         check_declared_size(shape, dtype)
-        data = file.read(prod(shape) * dtype.itemsize + 1)  # Reaching the end makes gzip verify its CRC.
-    check_stored_size(shape, dtype, len(data))
-    values = np.frombuffer(data, dtype, prod(shape)).reshape(shape)
+        values = read_declared_bytes(file, shape, dtype)
     return values / np.float32(255) if code == 8 and axis_count == 3 else values
 
 
@@ -112,37 +119,3 @@ def read_matrix_market(path: Path, lazy: bool) -> FileArray:
         raise ContentError(f"expected decimal numbers in the Matrix Market entries, got {stray[:1]!r}")
     matrix = mmread(io.BytesIO(content), spmatrix=False)
     return matrix if isinstance(matrix, np.ndarray) else matrix.tocsr()
-
-
-def read_cfl_shape(path: Path) -> Shape:
-    """Return the dimensions of a BART .cfl file from its .hdr file, padded with ones to at least five."""
-    header_path = path.with_suffix(".HDR" if path.suffix.isupper() else ".hdr")
-    if not header_path.is_file():
-        raise ContentError(f"the header file {header_path.name}, which gives the dimensions, is missing")
-    lengths = header_path.read_bytes().partition(b"# Dimensions")[2].partition(b"#")[0].split()
-    if not lengths or not all(length.isdigit() for length in lengths):
-        raise ContentError(f"expected '# Dimensions' and a line of integers in {header_path.name}")
-    shape = (*map(int, lengths), *(1,) * (5 - len(lengths)))
-    check_declared_size(shape, CFL_DTYPE, lazy=True)
-    check_stored_size(shape, CFL_DTYPE, path.stat().st_size)
-    if path.stat().st_size > prod(shape) * CFL_DTYPE.itemsize:
-        raise ContentError(f"the file is larger than the dimensions {shape} in {header_path.name} declare")
-    return shape
-
-
-def read_cfl(path: Path, lazy: bool) -> Array | LazyArray:
-    """Read a BART .cfl file, without its dimensions of length 1."""
-    shape = tuple(length for length in read_cfl_shape(path) if length != 1) or (1,)
-    array = open_raw_array(path, 0, shape, CFL_DTYPE, fortran=True)
-    if check_declared_size(shape, CFL_DTYPE, lazy):
-        return array
-    return np.fromfile(path, CFL_DTYPE).reshape(shape, order="F")
-
-
-def read_nifti(path: Path, lazy: bool) -> Array:
-    """Read a NIfTI volume in its stored axis order, with its slope and intercept applied."""
-    import nibabel
-
-    image: Any = nibabel.load(path, mmap=False)
-    check_declared_size(image.shape, image.get_data_dtype())
-    return np.asarray(image.dataobj)

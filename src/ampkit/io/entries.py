@@ -1,12 +1,13 @@
 """The named entries of a file, and the checks on their declared sizes."""
 
+import io
 from collections.abc import Callable, Hashable
 from math import prod
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from ampkit.backend.types import Shape
+from ampkit.backend.types import Array, Shape
 from ampkit.io.errors import ContentError
 
 MAX_LOADED_BYTES = 8 << 30
@@ -15,6 +16,8 @@ MAX_TEXT_BYTES = 1 << 29
 MAX_ENTRY_COUNT = 100_000
 # Smaller arrays are loaded even when they may stay on disk: trades memory against one read call per chunk.
 MIN_STREAMED_BYTES = 1 << 26
+_MAX_DEFLATE_RATIO = 1032
+_READ_BLOCK_BYTES = 1 << 22
 
 # A NumPy array, a SciPy sparse array or a `LazyArray`, as the user's file dictates.
 type FileArray = Any
@@ -63,3 +66,21 @@ def check_stored_size(shape: Shape, dtype: np.dtype[Any], byte_count: int) -> No
     """Raise `ContentError` unless `byte_count` stored bytes hold an array of this shape and dtype."""
     if byte_count < prod(shape) * dtype.itemsize:
         raise ContentError(f"the file is truncated: shape {shape} of {dtype} needs more than {byte_count:,} bytes")
+
+
+def check_compressed_size(declared_byte_count: int, byte_count: int) -> None:
+    """Raise `ContentError` unless `byte_count` bytes of Deflate data can expand to `declared_byte_count`."""
+    if declared_byte_count > _MAX_DEFLATE_RATIO * byte_count:
+        raise ContentError(
+            f"the file is truncated: its {byte_count:,} bytes cannot hold the declared {declared_byte_count:,}"
+        )
+
+
+def read_declared_bytes(file: io.BufferedIOBase, shape: Shape, dtype: np.dtype[Any]) -> Array:
+    """Read a row-major array from a stream of unknown length. Memory grows only with the bytes that exist."""
+    content, byte_count = bytearray(), prod(shape) * dtype.itemsize
+    # The one byte more reaches the end, where gzip verifies its CRC.
+    while block := file.read(min(_READ_BLOCK_BYTES, byte_count + 1 - len(content))):
+        content += block
+    check_stored_size(shape, dtype, len(content))
+    return np.frombuffer(content, dtype, prod(shape)).reshape(shape)

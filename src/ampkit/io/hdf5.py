@@ -4,11 +4,13 @@ import json
 import subprocess
 import sys
 import zlib
+from collections.abc import Sequence
 from functools import partial
 from math import prod
 from pathlib import Path
 
 import h5py
+import hdf5plugin  # noqa: F401  # Registers the compression filters of X-ray detectors.
 import numpy as np
 
 from ampkit.backend.types import Array
@@ -31,36 +33,50 @@ _SIZE_PRESERVING_FILTERS = (h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_FLETCHER32)
 HEAP_TIMEOUT = 5.0
 _HEAP_READER = """
 import faulthandler, json, sys, h5py, numpy
-path, name, attribute, timeout = sys.argv[1:]
-item, strings = h5py.File(path)[name], []
-for start in range(0, len(item) if not attribute and item.shape else 1, 64):
-    faulthandler.dump_traceback_later(float(timeout), exit=True)
-    values = item.attrs[attribute] if attribute else item[start : start + 64] if item.shape else item[()]
-    if attribute or not item.dtype.names:
-        strings += numpy.array(values, object).ravel().tolist()
-print(json.dumps(strings, default=lambda value: value.decode(errors="replace")))
+path, requests, timeout = sys.argv[1:]
+file, replies = h5py.File(path), []
+for name, attribute in json.loads(requests):
+    item, strings = file[name], []
+    for start in range(0, len(item) if not attribute and item.shape else 1, 64):
+        faulthandler.dump_traceback_later(float(timeout), exit=True)
+        values = item.attrs[attribute] if attribute else item[start : start + 64] if item.shape else item[()]
+        if attribute or not item.dtype.names:
+            strings += numpy.array(values, object).ravel().tolist()
+    replies.append(strings)
+print(json.dumps(replies, default=lambda value: value.decode(errors="replace")))
 """
 
 
-def read_heap(item: h5py.HLObject, attribute: str = "") -> list[str]:
-    """Read the variable-length values of a dataset, or of its `attribute`, and return those that are strings.
+def read_heap(file: h5py.File, requests: Sequence[tuple[str, str]]) -> list[list[str]]:
+    """Read variable-length values, and return the strings among them for each (name, attribute or "") of `requests`.
 
     HDF5 keeps such values in a heap that has no checksum, and its parser loops forever on some damage. A loop in C
     cannot be interrupted, so a subprocess does the reading. Numeric arrays never use the heap.
     """
-    command = [sys.executable, "-P", "-c", _HEAP_READER, item.file.filename, item.name, attribute, str(HEAP_TIMEOUT)]
+    command = [sys.executable, "-P", "-c", _HEAP_READER, file.filename, json.dumps(requests), str(HEAP_TIMEOUT)]
     process = subprocess.run(command, capture_output=True)
     if process.returncode:
-        raise ContentError(f"the file is damaged: cannot read the variable-length values of {item.name} {attribute}")
+        names = ", ".join(" ".join(request).strip() for request in requests)
+        raise ContentError(f"the file is damaged: cannot read the variable-length values of {names}")
     return list(json.loads(process.stdout))
 
 
-def read_text_attribute(item: h5py.HLObject, name: str, default: str) -> str:
-    """Return the text of the attribute `name`, or `default` if there is none."""
-    if name not in item.attrs:
-        return default
-    value = read_heap(item, name) if item.attrs.get_id(name).dtype.hasobject else item.attrs[name]
-    return str(np.asarray(value).astype(str).item())
+def read_text_attributes(file: h5py.File, requests: Sequence[tuple[str, str]]) -> dict[tuple[str, str], str]:
+    """Return the text of each (name, attribute) of `requests` that exists. Colons join an array of strings."""
+    present = [(name, attribute) for name, attribute in requests if name in file and attribute in file[name].attrs]
+    on_heap = [(name, attribute) for name, attribute in present if file[name].attrs.get_id(attribute).dtype.hasobject]
+    values = dict(zip(on_heap, read_heap(file, on_heap), strict=True)) if on_heap else {}
+    for name, attribute in set(present) - set(on_heap):
+        stored = np.ravel(file[name].attrs[attribute])
+        values[name, attribute] = (
+            np.strings.decode(stored, errors="replace") if stored.dtype.kind == "S" else stored
+        ).tolist()
+    return {request: ":".join(map(str, strings)) for request, strings in values.items()}
+
+
+def _read_matlab_class(item: h5py.HLObject) -> str:
+    request = (item.name, "MATLAB_class")
+    return read_text_attributes(item.file, [request])[request] if "MATLAB_class" in item.attrs else ""
 
 
 def _check_chunk_sizes(dataset: h5py.Dataset) -> None:
@@ -122,8 +138,9 @@ def _read_dataset(dataset: h5py.Dataset, matlab_class: str, lazy: bool) -> FileA
     check_storage(dataset)
     if h5py.check_string_dtype(dataset.dtype):
         check_declared_size(dataset.shape, np.dtype(f"S{dataset.dtype.itemsize}"))
-        strings = read_heap(dataset) if dataset.dtype.hasobject else dataset.asstr("utf-8", "replace")[()]
-        return np.array(strings, str).reshape(dataset.shape)
+        if dataset.dtype.hasobject:
+            return np.array(read_heap(dataset.file, [(dataset.name, "")])[0], str).reshape(dataset.shape)
+        return np.array(dataset.asstr("utf-8", "replace")[()], str).reshape(dataset.shape)
     if dataset.dtype.hasobject:
         raise ContentError(f"expected numbers in {dataset.name}, got references or variable-length values")
 
@@ -156,7 +173,7 @@ def _add_entries(entries: Entries, name: str, item: h5py.HLObject, ancestors: tu
     check_entry_count(entries)
     if item in ancestors:  # A link cycle.
         return
-    matlab_class, ancestors = read_text_attribute(item, "MATLAB_class", ""), (*ancestors, item)
+    matlab_class, ancestors = _read_matlab_class(item), (*ancestors, item)
     if matlab_class and matlab_class not in _MATLAB_CLASSES:
         entries[name] = make_unreadable_entry(f"{name} is a MATLAB {matlab_class} object, not an array")
     elif "MATLAB_sparse" in item.attrs:

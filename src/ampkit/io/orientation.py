@@ -9,16 +9,15 @@ from ampkit.backend import checks
 from ampkit.backend.types import Array, PathName
 from ampkit.io.entries import check_declared_size
 from ampkit.io.errors import FileError, wrap_file_errors
-from ampkit.io.images import read_image_stack
 from ampkit.io.lazy import LazyArray, move_axis_first
 from ampkit.io.reading import (
     TABLE_SUFFIXES,
-    check_file,
     get_suffix,
     is_image_source,
     load_array,
     make_table_options,
     read_column_names,
+    read_image_stack,
     split_source,
 )
 from ampkit.io.records import get_file_kind
@@ -130,9 +129,7 @@ def read_signals(
     checks.check_choice("signals", signals, ORIENTATIONS)
     path, options = split_source(source)[0], make_table_options(decimal, header, size)
     if is_image_source(path):
-        with wrap_file_errors(path):
-            check_file(path)
-            stack = read_image_stack(path, lazy=True)
+        stack = read_image_stack(source).planes
         return Batch(stack, len(stack) == 1 and not path.is_dir(), 2 if stack.ndim == 4 else None)
     array = load_dense_array(source, None, options)
     shape, entry_count = array.shape, prod(array.shape)

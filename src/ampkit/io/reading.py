@@ -9,10 +9,12 @@ from typing import NamedTuple
 
 from ampkit.backend import checks
 from ampkit.backend.types import Array, PathName
-from ampkit.io import binary, tables, text
+from ampkit.io import bart, binary, tables, text
 from ampkit.io.entries import Entries, Entry, FileArray
 from ampkit.io.errors import ContentError, FileError, wrap_file_errors
-from ampkit.io.images import IMAGE_SUFFIXES, read_image_stack
+from ampkit.io.frames import FrameList
+from ampkit.io.geometry import ImageStack
+from ampkit.io.images import IMAGE_SUFFIXES, Conversion, convert_to_unit_range, list_series, read_frames
 from ampkit.io.matlab import list_matlab_entries
 from ampkit.io.tables import Layout, TableOptions
 
@@ -20,14 +22,22 @@ TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".dat", ".asc", ".prn")
 TABLE_SUFFIXES = (*TEXT_SUFFIXES, ".xlsx", ".xlsm", ".xls", ".ods")
 HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf", ".nxs", ".nx", ".mrd")
 CONTAINER_SUFFIXES = (".npz", ".mat", *HDF5_SUFFIXES)
+NIFTI_SUFFIXES = (".nii", ".nii.gz")
 _NO_OPTIONS = TableOptions()
+
+
+def _read_nifti(path: Path, lazy: bool) -> FileArray:
+    from ampkit.io.nifti import read_nifti
+
+    return read_nifti(path)
+
+
 _SINGLE_ARRAY_READERS: dict[str, Callable[[Path, bool], FileArray]] = {
     ".npy": binary.read_npy,
     ".mtx": binary.read_matrix_market,
     ".mtx.gz": binary.read_matrix_market,
-    ".cfl": binary.read_cfl,
-    ".nii": binary.read_nifti,
-    ".nii.gz": binary.read_nifti,
+    ".cfl": bart.read_cfl,
+    **dict.fromkeys(NIFTI_SUFFIXES, _read_nifti),
 }
 
 
@@ -80,9 +90,20 @@ def _list_tables(path: Path, name: str | None, options: TableOptions) -> dict[st
     }
 
 
-def _read_images(path: Path, lazy: bool) -> FileArray:
-    stack = read_image_stack(path, lazy)
-    return stack[0] if len(stack) == 1 and not path.is_dir() else stack
+def _read_images(path: Path, frames: FrameList, lazy: bool) -> FileArray:
+    stack = read_frames(path, frames, convert_to_unit_range, lazy and len(frames.geometry.axes) == 1)
+    is_plain_stack = stack.geometry.axes[1:] == stack.geometry.plane_axes
+    return stack.planes if is_plain_stack else stack.to_array()
+
+
+def read_image_stack(source: PathName, convert: Conversion = convert_to_unit_range) -> ImageStack:
+    """Read an image file, a series of one as `FILE:NAME`, or a directory. A large stack stays on disk."""
+    path, name = split_source(source)
+    with wrap_file_errors(path):
+        check_file(path)
+        entries = {key: Entry(partial(read_frames, path, frames, convert)) for key, frames in list_series(path).items()}
+        stack: ImageStack = _select_entry(path, entries, name, None).load(True)
+        return stack
 
 
 def check_file(path: Path) -> None:
@@ -101,7 +122,7 @@ def list_entries(path: Path, name: str | None = None, options: TableOptions = _N
     check_file(path)
     suffix = get_suffix(path)
     if is_image_source(path):
-        return {"images" if path.is_dir() else "image": Entry(partial(_read_images, path))}
+        return {key: Entry(partial(_read_images, path, frames)) for key, frames in list_series(path).items()}
     if suffix in TABLE_SUFFIXES:
         return {key: Entry(table.load) for key, table in _list_tables(path, name, options).items()}
     if suffix in HDF5_SUFFIXES:
@@ -180,7 +201,7 @@ def read_array(
 
     Returns:
         The array in its stored shape. A table is (rows, columns), and a named column (rows,). An image is
-        (height, width) or (height, width, channels), and a stack has one more axis in front.
+        (height, width) or (height, width, channels), with the axes of a stack or hyperstack in front.
 
     Raises:
         ValueError: If the file is missing, damaged, ambiguous or too large. The message names it and the cause.

@@ -7,6 +7,7 @@ import numpy as np
 
 from ampkit.backend.types import Array, NamedArrays, PathName
 from ampkit.io.errors import ContentError, wrap_file_errors
+from ampkit.io.geometry import Geometry
 from ampkit.io.reading import CONTAINER_SUFFIXES, get_suffix, list_entries, read_array, split_source
 
 FORMAT_VERSION = 1
@@ -110,4 +111,40 @@ def read_operator(source: PathName, decimal: str | None = None, *, header: bool 
         options = {"complex_signal": bool(fields["complex_signal"][0])} if kind == "fourier" else {}
         return get_transform_class(kind)(
             layout["shape"], fields["indices"], signs, channel_axis=layout.get("channel_axis"), **options
+        )
+
+
+def describe_geometry(geometry: Geometry) -> dict[str, object]:
+    """Return the entries of a result that `read_geometry` needs. An unknown spacing is NaN."""
+    spacing = [geometry.spacing.get(axis, np.nan) for axis in geometry.axes]
+    entries = {
+        "axes": geometry.axes,
+        "spacing": None if np.isnan(spacing).all() else spacing,
+        "spacing_unit": geometry.unit,
+        "affine": geometry.affine,
+        "affine_axes": None if geometry.affine is None else geometry.voxel_axes,
+        "full_scale": geometry.full_scale,
+    }
+    return {name: value for name, value in entries.items() if value is not None}
+
+
+def read_geometry(source: PathName) -> Geometry | None:
+    """Return the geometry of the mean in a result of an imaging command, or None for any other source."""
+    path, name = split_source(source)
+    if name not in (None, "mean") or get_file_kind(path) != "result":
+        return None
+    fields = read_fields(path, "axes", "spacing", "spacing_unit", "affine", "affine_axes", "full_scale")
+    if "axes" not in fields:
+        return None
+    axes = str(fields["axes"][0])
+    with wrap_file_errors(path):
+        steps = zip(axes, fields.get("spacing", np.full(len(axes), np.nan)).tolist(), strict=True)
+        return Geometry(
+            axes,
+            read_array(f"{path}:mean", lazy=True).shape,
+            {axis: step for axis, step in steps if np.isfinite(step)},
+            str(fields["spacing_unit"][0]) if "spacing_unit" in fields else None,
+            str(fields["affine_axes"][0]) if "affine" in fields else "YXZ",
+            fields["affine"].reshape(4, 4) if "affine" in fields else None,
+            int(fields["full_scale"][0]) if "full_scale" in fields else None,
         )

@@ -4,17 +4,17 @@ import io
 import struct
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
 from math import prod
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ampkit.backend.types import Array, PathName, Shape
+from ampkit.backend.types import PathName, Shape
 from ampkit.io import matlab
 from ampkit.io.atomic import atomic_write, check_writable
+from ampkit.io.chunked import ChunkedArray, as_chunked_array
 from ampkit.io.reading import get_suffix, is_image_source
 
 if TYPE_CHECKING:
@@ -25,40 +25,6 @@ _MAX_MATLAB_BYTES = (1 << 31) - (1 << 20)
 _MAX_COMPACT_BYTES = 1 << 15
 # Trades the cost of reading one row against the size of the chunk index.
 _HDF5_CHUNK_BYTES = 1 << 18
-
-
-@dataclass(frozen=True)
-class ChunkedArray:
-    """An array that need not fit in memory. Each call of `read` yields its chunks in order along the first axis."""
-
-    shape: Shape
-    dtype: np.dtype[Any]
-    read: Callable[[], Iterable[Array]]
-
-    @property
-    def nbytes(self) -> int:
-        return prod(self.shape) * self.dtype.itemsize
-
-    def iterate_chunks(self) -> Iterator[Array]:
-        """Yield the chunks in `dtype`. Raises `ValueError` if that truncates them, or they do not fill `shape`."""
-        size = 0
-        for chunk in self.read():
-            if not np.can_cast(chunk.dtype, self.dtype, "safe" if self.dtype.kind in "US" else "same_kind"):
-                raise ValueError(f"cannot store values of dtype {chunk.dtype} as {self.dtype}")
-            size += chunk.size
-            yield chunk.astype(self.dtype, copy=False)
-        if size != prod(self.shape):
-            raise ValueError(f"expected chunks that fill shape {self.shape}, got {size} values")
-
-
-def as_chunked_array(value: Any) -> ChunkedArray:
-    """Return `value` if it is a `ChunkedArray`, and otherwise its array as one chunk."""
-    if isinstance(value, ChunkedArray):
-        return value
-    array = np.asarray(value)
-    if array.dtype.hasobject:
-        raise TypeError(f"expected an array of numbers or text, got {type(value).__name__}")
-    return ChunkedArray(array.shape, array.dtype, lambda: [array])
 
 
 def check_output(path: PathName, suffixes: tuple[str, ...], inputs: Iterable[PathName] = (), largest: int = 0) -> None:
@@ -99,22 +65,64 @@ def _write_npz(path: Path, arrays: dict[str, ChunkedArray]) -> None:
                     file.write(np.ravel(chunk).view(np.uint8).data)
 
 
+class _DeferredErrorFile(io.FileIO):
+    """A file that keeps a write error for later: HDF5 crashes if it cannot flush a file that it is closing."""
+
+    error: OSError | None = None
+
+    def _attempt(self, operation: Callable[[Any], int], argument: Any, default: int) -> int:
+        try:
+            return operation(argument) if self.error is None else default
+        except OSError as error:
+            self.error = error
+            return default
+
+    def write(self, data: Any) -> int:
+        remainder = memoryview(data).cast("B")
+        while remainder:
+            remainder = remainder[self._attempt(super().write, remainder, len(remainder)) :]
+        return memoryview(data).nbytes
+
+    def truncate(self, size: int | None = None) -> int:
+        return self._attempt(super().truncate, size, size or 0)
+
+    def raise_error(self) -> None:
+        if self.error is not None:
+            raise self.error
+
+
 def _write_hdf5(path: Path, arrays: dict[str, ChunkedArray]) -> None:
     import h5py
 
-    # A Python file turns a full disk into an ordinary OSError. From version 1.10, HDF5 checksums all its metadata.
-    with path.open("w+b") as raw, h5py.File(raw, "w", libver=("v110", "v110")) as file:
-        for name, array in arrays.items():
-            is_text = array.dtype.kind == "U"
-            encode: Any = np.strings.encode if is_text else np.asarray
-            dtype = array.dtype
-            if is_text:
-                dtype = np.dtype(f"S{max((encode(chunk).itemsize for chunk in array.iterate_chunks()), default=1)}")
-            dataset, start = _create_dataset(file, name, array.shape, dtype), 0
-            for chunk in array.iterate_chunks():
-                dataset[slice(start, start := start + len(chunk)) if array.shape else ()] = encode(chunk).astype(
-                    dtype, copy=False
-                )
+    with _DeferredErrorFile(path, "w+") as raw:
+        try:
+            with h5py.File(raw, "w", libver=("v110", "v110")) as file:  # This version checksums all its metadata.
+                for name, array in arrays.items():
+                    _write_dataset(file, name, array, raw.raise_error)
+        finally:
+            raw.raise_error()
+
+
+def _write_dataset(file: h5py.File, name: str, array: ChunkedArray, check_written: Callable[[], None]) -> None:
+    if array.dtype.kind == "U":
+        encoded = array.map_values(lambda chunk: np.asarray(np.strings.encode(chunk)))
+        byte_count = max((chunk.itemsize for chunk in encoded.read()), default=1)
+        array = ChunkedArray(array.shape, np.dtype(f"S{byte_count}"), encoded.read)
+    dataset, start = _create_dataset(file, name, array.shape, array.dtype), 0
+    for chunk in array.iterate_chunks():
+        if not array.shape:
+            dataset[()] = chunk
+            continue
+        leading_shape = array.shape[: len(array.shape) - chunk.ndim + 1]
+        offset = start // max(1, prod(chunk.shape[1:]))
+        start += chunk.size
+        while chunk.size:  # One hyperslab for each run of rows along the last leading axis.
+            *index, first = map(int, np.unravel_index(offset, leading_shape))
+            count = min(len(chunk), leading_shape[-1] - first)
+            dataset[*index, first : first + count] = chunk[:count]
+            check_written()
+            chunk = chunk[count:]
+            offset += count
 
 
 def _create_dataset(file: h5py.File, name: str, shape: Shape, dtype: np.dtype[Any]) -> h5py.Dataset:
@@ -152,7 +160,7 @@ def _write_mat(path: Path, arrays: dict[str, ChunkedArray]) -> None:
     with path.open("wb") as file:
         savemat(file, {})
         for name, array in arrays.items():
-            values = np.concatenate(list(array.iterate_chunks())) if array.shape else next(array.iterate_chunks())
+            values = array.to_array()
             # A list of strings becomes a cell array, as a character matrix would pad them with spaces.
             is_cell = array.dtype.kind == "U" and array.shape
             savemat(buffer := io.BytesIO(), {name: values.astype(object) if is_cell else values}, oned_as="column")

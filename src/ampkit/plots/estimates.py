@@ -1,5 +1,6 @@
 """Pictures of estimates with their error bars."""
 
+from collections.abc import Sequence
 from math import ceil, prod
 
 import numpy as np
@@ -47,27 +48,66 @@ def recoveries(
     return figure
 
 
-def draw_reconstruction(images: dict[str, Array], variance: Array, limits: tuple[float, float] | None = None) -> Figure:
+def draw_reconstruction(
+    images: dict[str, Array], variance: Array | None, limits: tuple[float, float] | None = None
+) -> Figure:
     """Draw images side by side, followed by the standard deviation of the last one.
 
     Args:
         images: A `(height, width)` or `(height, width, 3)` image for each title. Complex ones are drawn by magnitude.
-        variance: The variance of the last image, in its shape.
+        variance: The variance of the last image, in its shape, or None to draw no standard deviation.
         limits: The values of black and white. By default, each image has its own.
     """
-    row_count = ceil((len(images) + 1) / _MAX_COLUMN_COUNT)
-    height = _PANEL_INCHES * float(np.clip(variance.shape[0] / variance.shape[1], 0.4, 1.6)) + 0.25
-    figure, axes = grid(row_count, ceil((len(images) + 1) / row_count), _PANEL_INCHES + 0.25, height)
+    panel_count = len(images) + (variance is not None)
+    row_count = ceil(panel_count / _MAX_COLUMN_COUNT)
+    last_shape = list(images.values())[-1].shape
+    height = _PANEL_INCHES * float(np.clip(last_shape[0] / last_shape[1], 0.4, 1.6)) + 0.25
+    figure, axes = grid(row_count, ceil(panel_count / row_count), _PANEL_INCHES + 0.25, height)
     for cell in axes.flat:
         cell.set_axis_off()
     for cell, (title, image) in zip(axes.flat, images.items(), strict=False):
         show_image(cell, image, title, limits or _compute_limits(to_real(image)))
         if not 0.2 < image.shape[0] / image.shape[1] < 5:  # A sinogram of few views would be a thin strip.
             cell.set(aspect="auto", box_aspect=1)
-    std = np.sqrt(np.atleast_3d(variance).mean(2))
+    if variance is None:
+        return figure
+    std = _compute_std(variance)
     drawn = show_image(axes.flat[len(images)], std, "standard deviation", (0, _compute_limits(std)[1]), "magma")
     figure.colorbar(drawn, shrink=0.8)
     return figure
+
+
+def draw_sections(
+    means: Sequence[Array], variances: Sequence[Array], voxel_size: Sequence[float] | None = None, axes: str = "ZYX"
+) -> Figure:
+    """Draw three orthogonal sections of a volume, above their standard deviations.
+
+    Args:
+        means: The sections across the first, the second and the third axis, such as `volume[k]`, `volume[:, j]` and
+            `volume[:, :, i]`. They may have colour last.
+        variances: Their variances.
+        voxel_size: The step along each axis, which sets the sections' proportions. By default, voxels are cubic.
+        axes: A letter for each axis, for the titles.
+    """
+    steps = voxel_size or (1, 1, 1)
+    stds = [_compute_std(variance) for variance in variances]
+    limits = _compute_limits(np.concatenate([to_real(mean).ravel() for mean in means]))
+    std_limits = 0, _compute_limits(np.concatenate([std.ravel() for std in stds]))[1]
+    figure, cells = grid(2, 3, _PANEL_INCHES + 0.25, _PANEL_INCHES)
+    for index, (rows, columns) in enumerate([(1, 2), (0, 2), (0, 1)]):
+        title = f"{axes[columns]}{axes[rows]} section".lower()
+        image = show_image(cells[0, index], means[index], title, limits)
+        std_image = show_image(cells[1, index], stds[index], "standard deviation", std_limits, "magma")
+        proportion = stds[index].shape[0] / stds[index].shape[1] * steps[rows] / steps[columns]
+        for cell in cells[:, index]:  # A few planes would be a thin strip.
+            cell.set(aspect="auto", box_aspect=float(np.clip(proportion, 0.2, 5)))
+    figure.colorbar(image, ax=list(cells[0]), shrink=0.8)
+    figure.colorbar(std_image, ax=list(cells[1]), shrink=0.8)
+    return figure
+
+
+def _compute_std(variance: Array) -> Array:
+    return np.sqrt(np.atleast_3d(variance).mean(2))
 
 
 def compute_zero_filled(kspace: Array, coordinates: Array | None = None, shape: Shape = ()) -> Array:

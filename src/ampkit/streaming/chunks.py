@@ -1,12 +1,16 @@
 """The mechanism of every resumable job: compute the missing chunks, and store each one."""
 
+import os
 import re
+import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import zip_longest
 from pathlib import Path
+from typing import IO, Any
 
 import numpy as np
 
@@ -14,12 +18,17 @@ import ampkit
 from ampkit.backend.fingerprint import compute_fingerprint
 from ampkit.backend.progress import show_progress
 from ampkit.backend.tasks import LocalWorkers, TaskClient, map_tasks
-from ampkit.backend.types import Array, NamedArrays
+from ampkit.backend.types import Array, NamedArrays, Shape
 from ampkit.io.atomic import atomic_write, create_private_directory
-from ampkit.io.writing import ChunkedArray
+from ampkit.io.chunked import ChunkedArray, as_chunked_array
 
-_CHUNK_FILE_NAME = re.compile(r"(0|[1-9]\d*)\.npy")
-_FINGERPRINT_BYTES, _CHECKSUM_BYTES = 64, 4
+_CHUNK_FILE_NAME = re.compile(r"(0|[1-9]\d*)\.npz")
+_FINGERPRINT_BYTES = 64
+_CHECKSUM_BYTES = 4
+_BLOCK_BYTES = 1 << 24
+
+# The shape of one signal's entry, and the dtype, of each field.
+type _Layout = dict[str, tuple[Shape, np.dtype[Any]]]
 
 
 @dataclass(frozen=True)
@@ -27,7 +36,8 @@ class ChunkedJob[Input]:
     """A job that is divided into independent chunks of signals.
 
     Attributes:
-        compute: Maps a chunk's input to its result fields, each with the signals first. It must be picklable.
+        compute: Maps a chunk's input to its result fields, each with the signals first, and "status" among them.
+            It must be picklable.
         read_input: Reads the input of the chunk with a given index. It runs in the calling process.
         chunk_count: The number of chunks.
         signal_count: The number of signals in all chunks together.
@@ -63,7 +73,7 @@ def run_chunks[Input](
         client = None if isinstance(client, LocalWorkers) else client  # This process has every thread.
         with show_progress("Recovering", None, progress):
             ((_, fields),) = map_tasks(client, job.compute, [(0, job.read_input(0))])
-        yield _join_chunks(job, lambda index: fields)
+        yield {name: as_chunked_array(values) for name, values in fields.items()}
         return
 
     directory = output.with_name(output.name + ".parts")
@@ -74,6 +84,7 @@ def run_chunks[Input](
         return (index, compute_fingerprint(settings_fingerprint, index, chunk_input)), chunk_input
 
     finished = _find_finished_chunks(directory, job.chunk_count, lambda index: read_task(index)[0][1])
+    layouts = {index: _get_layout(_read_chunk(directory / f"{index}.npz")) for index in finished}
     tasks = (read_task(index) for index in range(job.chunk_count) if index not in finished)
     with (
         show_progress("Recovering", job.chunk_count, progress) as advance,
@@ -81,23 +92,47 @@ def run_chunks[Input](
     ):
         advance(len(finished))
         for (index, fingerprint), fields in results:
-            _write_chunk(create_private_directory(directory) / f"{index}.npy", fields, fingerprint)
+            _write_chunk(create_private_directory(directory) / f"{index}.npz", fields, fingerprint)
+            layouts[index] = _get_layout(fields)
             advance(1)
-    yield _join_chunks(job, lambda index: _read_chunk(directory / f"{index}.npy"))
+    yield _join_chunks(job, directory, layouts)
     with suppress(OSError):  # The output is complete, so a leftover file is not a failure.
         for path in directory.iterdir():
             path.unlink()
         directory.rmdir()
 
 
-def _join_chunks[Input](job: ChunkedJob[Input], read_fields: Callable[[int], NamedArrays]) -> dict[str, ChunkedArray]:
-    def iterate_field(name: str) -> Iterator[Array]:
-        return (read_fields(index)[name] for index in range(job.chunk_count))
+def _get_layout(fields: NamedArrays) -> _Layout:
+    return {name: (values.shape[1:], values.dtype) for name, values in fields.items()}
 
-    return {
-        name: ChunkedArray((job.signal_count, *values.shape[1:]), values.dtype, partial(iterate_field, name))
-        for name, values in read_fields(0).items()
-    }
+
+def _join_chunks[Input](
+    job: ChunkedJob[Input], directory: Path, layouts: dict[int, _Layout]
+) -> dict[str, ChunkedArray]:
+    """Join each field over the chunks. Where a chunk has less of it, or none, the rest is NaN or empty text."""
+
+    def iterate_field(name: str, shape: Shape, dtype: np.dtype[Any]) -> Iterator[Array]:
+        for index in range(job.chunk_count):
+            is_present = name in layouts[index]
+            with np.load(directory / f"{index}.npz") as archive:
+                values = archive[name if is_present else "status"]
+            if not is_present or values.shape[1:] != shape:
+                padded = np.full((len(values), *shape), "" if dtype.kind == "U" else np.nan, dtype)
+                if is_present:
+                    values = np.expand_dims(values, tuple(range(values.ndim, padded.ndim)))
+                    padded[tuple(map(slice, values.shape))] = values
+                values = padded
+            yield values.astype(dtype, copy=False)
+
+    fields = {}
+    for name in dict.fromkeys(name for index in sorted(layouts) for name in layouts[index]):
+        shapes, dtypes = zip(*{layout[name] for layout in layouts.values() if name in layout}, strict=True)
+        shape = tuple(map(max, zip_longest(*shapes, fillvalue=1)))
+        dtype = np.result_type(*dtypes)
+        is_padded = len(set(shapes)) > 1 or any(name not in layout for layout in layouts.values())
+        dtype = np.dtype(float) if is_padded and dtype.kind in "biu" else dtype
+        fields[name] = ChunkedArray((job.signal_count, *shape), dtype, partial(iterate_field, name, shape, dtype))
+    return fields
 
 
 def _find_finished_chunks(directory: Path, chunk_count: int, get_fingerprint: Callable[[int], str]) -> set[int]:
@@ -114,26 +149,36 @@ def _find_finished_chunks(directory: Path, chunk_count: int, get_fingerprint: Ca
     return finished
 
 
+def _compute_checksum(file: IO[bytes], byte_count: int) -> bytes:
+    """Return the CRC-32 of the first `byte_count` bytes of `file`."""
+    file.seek(0)
+    checksum = 0
+    for start in range(0, byte_count, _BLOCK_BYTES):
+        checksum = zlib.crc32(file.read(min(_BLOCK_BYTES, byte_count - start)), checksum)
+    return checksum.to_bytes(_CHECKSUM_BYTES)
+
+
 def _write_chunk(path: Path, fields: NamedArrays, fingerprint: str) -> None:
-    """Write one record per signal in .npy format, followed by `fingerprint` and the CRC-32 of both."""
-    records = np.rec.fromarrays(
-        list(fields.values()), [(name, values.dtype, values.shape[1:]) for name, values in fields.items()]
-    )
+    """Write `fields` in .npz format. The archive's comment is `fingerprint`, and the CRC-32 of all before it."""
     with atomic_write(path, private=True) as temporary, temporary.open("r+b") as file:
-        np.save(file, records)
-        file.write(fingerprint.encode())
-        file.seek(0)
-        file.write(zlib.crc32(file.read()).to_bytes(_CHECKSUM_BYTES))
+        with zipfile.ZipFile(file, "w") as archive:
+            archive.comment = fingerprint.encode() + bytes(_CHECKSUM_BYTES)
+            for name, values in fields.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.lib.format.write_array(member, values, allow_pickle=False)
+        file.write(_compute_checksum(file, file.seek(0, os.SEEK_END) - _CHECKSUM_BYTES))
 
 
 def _read_fingerprint(path: Path) -> str | None:
     """Return the fingerprint in a chunk's file, or None if the file is damaged."""
-    content = path.read_bytes()
-    body, checksum = content[:-_CHECKSUM_BYTES], content[-_CHECKSUM_BYTES:]
-    is_intact = body and zlib.crc32(body).to_bytes(_CHECKSUM_BYTES) == checksum
-    return body[-_FINGERPRINT_BYTES:].decode() if is_intact else None
+    byte_count = path.stat().st_size - _CHECKSUM_BYTES
+    with path.open("rb") as file:
+        if byte_count < _FINGERPRINT_BYTES or _compute_checksum(file, byte_count) != file.read():
+            return None
+        file.seek(byte_count - _FINGERPRINT_BYTES)
+        return file.read(_FINGERPRINT_BYTES).decode()
 
 
 def _read_chunk(path: Path) -> NamedArrays:
-    records = np.load(path, "r")
-    return {name: records[name] for name in records.dtype.names}
+    with np.load(path) as archive:
+        return dict(archive)

@@ -60,10 +60,10 @@ def recover_file(
         **options: Other keywords of `recover`, except `start`.
 
     Returns:
-        The number of "signals", how many had each "status" and "solver", their "shape" and "channel_axis", and
-        a "preview" with the "mean" and "variance" of the first few. For the other programs' formats, "files"
-        lists the files written. For PNG, "value_range" has the values of black and white, and "png_clipped_values"
-        counts the values outside it.
+        The number of "signals", how many had each "status" and "solver", their "shape" and "channel_axis", the
+        median "noise_var", a summary of what was "learned", and a "preview" with the "mean" and "variance" of the
+        first few. For the other programs' formats, "files" lists the files written. For PNG, "value_range" has the
+        values of black and white, and "png_clipped_values" counts the values outside it.
 
     Raises:
         ValueError: If an input is invalid, or `OUTPUT.parts` belongs to a different job.
@@ -105,7 +105,7 @@ def recover_file(
             entry_names = ReshapedRows(np.array([entry_names]), spec.shape, order)[:].ravel().tolist()
         settings = *job.arguments[:3], options | {"callback": None}
         with run_chunks(ChunkedJob(job, read_chunk, len(chunks), count, settings), output, client, progress) as fields:
-            return write_result(output, fields, batch.single, spec.channel_axis, batch.names, entry_names)
+            return write_result(output, fields, batch.single, spec.channel_axis, batch.names, entry_names, inputs)
 
 
 def _read_stored_options(source: PathName) -> dict[str, Any] | None:
