@@ -23,6 +23,7 @@ from ampkit.steps import Estimate
 
 _MAX_DAMPING = 0.7
 _DAMPING_STEP_RATIO = 0.75  # What an oscillation multiplies the step size by.
+_DAMPING_DECREMENT = 0.03  # Per step that continues the last one.
 _MIN_SINGLE_ERROR_BAR = 1e-2  # Steps under -70 dB of the signal end a run in single precision.
 # A broad posterior improves slowly for about this long. From twice this its mean only fluctuates, and is averaged.
 _TRANSIENT_ITERATIONS = 15
@@ -73,7 +74,7 @@ class ConvergenceMonitor:
         default_tolerance = float(np.clip(defaults.tolerance, *solver.tolerance_range))
         default_damping = max(defaults.damping, solver.damping, problem.channel.damping if problem.channel else 0)
         self.tolerance = default_tolerance if controls.tolerance is None else controls.tolerance
-        self.initial_damping = default_damping if controls.damping is None else controls.damping
+        self.min_damping = default_damping if controls.damping is None else controls.damping
         self.adapts_damping = controls.damping is None
         is_single = is_single_precision(problem.spec.dtype)
         self.min_error_bar = max(defaults.min_error_bar, _MIN_SINGLE_ERROR_BAR * is_single)
@@ -82,7 +83,7 @@ class ConvergenceMonitor:
 
     def initialize_state(self, estimate: Estimate) -> Progress:
         zeros = create_full((estimate.mean.shape[0], 1), 0.0, float, estimate.mean)
-        return Progress(estimate, zeros + self.initial_damping, zeros, zeros)
+        return Progress(estimate, zeros + self.min_damping, zeros, zeros)
 
     def update(self, previous: Progress, estimate: Estimate, iteration: int) -> tuple[Progress, Array]:
         """Return the progress with this estimate, and a column of whether each signal has converged."""
@@ -103,13 +104,15 @@ class ConvergenceMonitor:
         return Progress(estimate, damping, error, step_power, change, change_power, average), has_converged
 
     def _adapt_damping(self, previous: Progress, change: Array) -> Array:
-        """Damp a signal more whenever its change reverses without shrinking."""
+        """Damp a signal more while its changes reverse without shrinking, and less again once they align."""
         if not self.adapts_damping or previous.change is None or previous.change_power is None:
             return previous.damping
         xp = get_namespace(change)
-        is_reversed = compute_row_dot(change, previous.change) < -0.95 * previous.change_power
+        alignment = compute_row_dot(change, previous.change)
         increased = xp.minimum(1 - _DAMPING_STEP_RATIO * (1 - previous.damping), _MAX_DAMPING)
-        return xp.where(is_reversed, increased, previous.damping)
+        decreased = xp.maximum(previous.damping - _DAMPING_DECREMENT, self.min_damping)
+        is_reversed = alignment < -0.95 * previous.change_power
+        return xp.where(is_reversed, increased, xp.where(alignment > 0, decreased, previous.damping))
 
 
 def _update_average(average: Estimate, estimate: Estimate) -> Estimate:
