@@ -193,7 +193,7 @@ class _DeepInverseAdapter(External):
         y = draw_gaussian_noise(create_probe_rng(1), forward.shape, forward.dtype)
         try:
             adjoint = self._apply_adjoint(y)
-        except RuntimeError, ValueError, NotImplementedError:
+        except AttributeError, RuntimeError, ValueError:
             return False
         if adjoint.shape != self._input_shape:
             return False
