@@ -1,11 +1,15 @@
-"""Train photo-best further, on a GPU if there is one: python tools/train_photo_best.py --data DATA --output FILE.
+"""Train one network of photo-best further, on a GPU if there is one.
 
-FILE is a prior, rewritten at each validation. To resume, pass it as --initial.
+    python tools/train_photo_best.py denoiser --data DATA --volumes VOLUMES --output FILE
+    python tools/train_photo_best.py recurrent --data DATA --volumes VOLUMES --initial FILE --output FILE2
+
+The same command resumes from FILE.checkpoint. Each validation prints a point of the learning curve.
 """
 
 import argparse
 import os
 import time
+from functools import partial
 from pathlib import Path
 
 import cv2
@@ -13,83 +17,113 @@ import numpy as np
 import torch
 
 import ampkit
-from ampkit.priors.imaging.training import Trainer, initialize_weights
-from ampkit.priors.imaging.training_images import ImageSource
-from ampkit.priors.imaging.training_problems import BatchLayout
+from ampkit.priors.checkpoints import open_checkpoint
+from ampkit.priors.imaging.training.denoiser_task import DenoiserTask
+from ampkit.priors.imaging.training.images import ImageSource
+from ampkit.priors.imaging.training.noise import draw_denoising_batch
+from ampkit.priors.imaging.training.synthetic import draw_specimen
+from ampkit.priors.imaging.training.task import TrainingData
+from ampkit.priors.imaging.weights import DENOISER_PREFIX, select_weights
+from ampkit.priors.trainer import Schedule, train_network
 
-CPU_LAYOUT, GPU_LAYOUT = BatchLayout(64, 5, 2, 0, 1), BatchLayout(128, 24, 6, 1, 4)
-WARM_UP_STEPS = 30
-DECAY_SHARE = 0.9  # The learning rate falls linearly over this last share of the time.
-VALIDATION_COUNT, VALIDATION_BATCH_COUNT, VALIDATION_PASS_COUNT = 8, 8, 8
-CREDIT = (
-    "BSDS500 (Arbeláez, Maire, Fowlkes and Malik); CID22 (Cloudinary, CC BY-SA 4.0); CLIC 2025 (Unsplash licence); "
-    "sample volumes of MRIcron and NiiVue (Chris Rorden and contributors); for the initial weights, Berkeley crops "
-    "prepared by Kai Zhang and others"
-)
+IS_CUDA = torch.cuda.is_available()
+# MRIcron's templates, as Debian's mricron-data has them, or the same arrays as .npy files.
+VOLUME_NAMES = "ch2", "ch2better", "inia19-t1-brain"
+CARD = {
+    "data": "705 photographs, 360 slices and 3 volumes of head scans, and synthetic images and volumes",
+    "credit": (
+        "BSDS500 (Arbeláez, Maire, Fowlkes and Malik); CID22 (Cloudinary, CC BY-SA 4.0); CLIC 2025 (Unsplash licence); "
+        "sample volumes of MRIcron and NiiVue (Chris Rorden and contributors); for the initial weights, Berkeley crops "
+        "prepared by Kai Zhang and others"
+    ),
+    "validation": "mean PSNR of the recurrent network, on held-out images behind random operators",
+    "command": "python tools/train_photo_best.py recurrent --data DATA --volumes VOLUMES --output FILE",
+}
 
 
-def load_source(directory):
+def load_volume(directory, name):
+    if (directory / f"{name}.npy").exists():
+        return np.load(directory / f"{name}.npy")
+    import nibabel
+
+    volume = np.asarray(nibabel.load(directory / f"{name}.nii.gz").dataobj, np.float32)
+    core = tuple(slice(length // 8, -length // 8) for length in volume.shape)
+    return (255 * volume[core] / volume.max()).astype(np.uint8)
+
+
+def load_source(directory, real_volumes, synthetic_count, seed):
     photos, scans = (
         [cv2.imread(str(path))[..., ::-1].copy() for path in sorted((directory / name).iterdir())]
         for name in ("photos", "scans")
     )
-    return ImageSource(photos, scans)
+    rng = np.random.default_rng(seed)
+    synthetic = [draw_specimen(rng, (72, 72, 72)) for _ in range(synthetic_count)]
+    return ImageSource(photos, scans, synthetic + real_volumes * (synthetic_count // 6))
 
 
-def save_prior(path, weights, figures):
-    card = {
-        "data": "705 photographs, 360 slices of head scans and synthetic images, behind random operators",
-        "credit": CREDIT,
-        "validation": f"mean PSNR after {VALIDATION_PASS_COUNT} passes, on held-out images behind random operators",
-        "error": {"all operators": f"{figures[f'pass {VALIDATION_PASS_COUNT}']:.2f} dB"},
-        "command": "python tools/train_photo_best.py --data DATA --output FILE",
-    }
-    facts = {"shape": [CPU_LAYOUT.size] * 2, "unit": 1.0, "offset": 0.0, "card": card}
-    arrays = {name: values.astype(np.float16) for name, values in weights.items()}
-    arrays |= {name: values for name, values in ampkit.load_prior("photo-best").arrays.items() if name not in arrays}
-    ampkit.priors.ImagePrior().restore(facts, arrays).save(path)
+def create_task(arguments, arrays):
+    directory = arguments.data / "images" / "training"
+    volumes = [load_volume(arguments.volumes, name) for name in VOLUME_NAMES]
+    training = load_source(directory / "train", volumes, 60, arguments.seed)
+    validation = load_source(directory / "validation", [], 12, 0)
+    worker_count = max(os.cpu_count() - 2, 1) if IS_CUDA else 0
+    if arguments.network == "denoiser":
+        size, count = (96, 64) if IS_CUDA else (64, 14)
+        data = TrainingData(
+            partial(draw_denoising_batch, source=training, size=size, count=count),
+            partial(draw_denoising_batch, source=validation, size=64, count=20),
+            10,
+            arguments.seed,
+            worker_count,
+        )
+        return DenoiserTask(select_weights(arrays, DENOISER_PREFIX), data)
+    from ampkit.priors.imaging.training.recurrent_task import create_recurrent_task
+
+    return create_recurrent_task(select_weights(arrays, ""), training, validation, 10, arguments.seed, worker_count)
 
 
-def create_trainer(arguments):
-    is_random = arguments.initial == "random"
-    weights = initialize_weights(arguments.seed)
-    if not is_random:
-        weights = {name: ampkit.load_prior(arguments.initial).arrays[name] for name in weights}
-    source = load_source(arguments.data / "images" / "training" / "train")
-    if torch.cuda.is_available():
-        torch.backends.cudnn.benchmark = True
-        worker_count = max(os.cpu_count() - 4, 1)
-        return Trainer(weights, source, GPU_LAYOUT, torch.device("cuda"), torch.bfloat16, arguments.seed, worker_count)
-    torch.set_flush_denormal(True)
-    return Trainer(weights, source, CPU_LAYOUT, torch.device("cpu"), torch.float32, arguments.seed)
+def print_validations(task):
+    compute_error = task.compute_validation_error
+    start_time = time.monotonic()
+
+    def compute_and_print_error():
+        error = compute_error()
+        figures = ", ".join(f"{name} {value:.2f}" for name, value in task.figures.items())
+        step_count = int(task.optimizer.get_step_count())
+        print(f"{time.monotonic() - start_time:.0f} s, step {step_count}: {figures}", flush=True)
+        return error
+
+    task.compute_validation_error = compute_and_print_error
+    return task
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("network", choices=["denoiser", "recurrent"])
     parser.add_argument("--data", type=Path, required=True, help="a directory with images/training/")
+    parser.add_argument("--volumes", type=Path, required=True, help="a directory with MRIcron's templates")
     parser.add_argument("--output", type=Path, required=True)
-    parser.add_argument("--initial", default="photo-best", help='a prior to start from, or "random"')
+    parser.add_argument("--initial", default="photo-best", help="a prior to start from")
     parser.add_argument("--seconds", type=float, default=3600)
     parser.add_argument("--learning-rate", type=float, default=4e-4)
+    parser.add_argument("--validations", type=int, default=8)
     parser.add_argument("--seed", type=int, default=1)
     arguments = parser.parse_args()
-    torch.manual_seed(arguments.seed)
-    trainer = create_trainer(arguments)
-    held_out = load_source(arguments.data / "images" / "training" / "validation")
-    validation_batches = trainer.draw_validation_batches(held_out, VALIDATION_BATCH_COUNT)
+    torch.backends.cudnn.benchmark = True
+    torch.set_flush_denormal(True)
 
-    start_time, step, progress, validation_index = time.monotonic(), 0, 0.0, 1
-    while progress < 1:
-        step += 1
-        loss = trainer.train_step(arguments.learning_rate * min(1, step / WARM_UP_STEPS, (1 - progress) / DECAY_SHARE))
-        if step % 20 == 0:
-            loss.item()  # Keeps the host's clock close to the device's.
-        progress = (time.monotonic() - start_time) / arguments.seconds
-        if progress * VALIDATION_COUNT >= validation_index:
-            validation_index += 1
-            figures = trainer.validate(validation_batches, VALIDATION_PASS_COUNT)
-            print(f"step {step}:", ", ".join(f"{name} {value:.2f}" for name, value in figures.items()), flush=True)
-            save_prior(arguments.output, trainer.get_weights(), figures)
+    prior = ampkit.load_prior(arguments.initial)
+    schedule = Schedule(10**9, arguments.learning_rate, arguments.seconds, arguments.validations)
+    task = print_validations(create_task(arguments, prior.arrays))
+    identity = arguments.network, arguments.seed, prior.arrays
+    with open_checkpoint(f"{arguments.output}.checkpoint", lambda: identity) as checkpoint:
+        weights = train_network(lambda: task, schedule, checkpoint, False)
+    prefix = DENOISER_PREFIX if arguments.network == "denoiser" else ""
+    arrays = prior.arrays | {prefix + name: values.astype(np.float16) for name, values in weights.items()}
+    card = prior.facts["card"] | CARD
+    if arguments.network == "recurrent":
+        card["error"] = {"all operators": f"{task.figures['PSNR']:.2f} dB"}
+    prior.restore(prior.facts | {"card": card}, arrays).save(arguments.output)
 
 
 if __name__ == "__main__":

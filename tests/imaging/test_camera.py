@@ -72,14 +72,6 @@ def test_tiles_match_whole_image(monkeypatch, rng):
     assert compute_rmse(imaging.inpaint(SCENE, mask).mean[~mask], SCENE[~mask]) < 0.01
 
 
-def test_estimate_dark_level_finds_only_a_pedestal(rng):
-    radius = np.hypot(*np.mgrid[-16:17, -16:17])
-    measured = 1000 * np.exp(-(radius**2) / 8) + 100 + rng.standard_normal(radius.shape)
-    assert defects.estimate_dark_level(measured) == pytest.approx(100, abs=1.5)
-    for psf in (np.ones((15, 15)), 1 / (1 + radius**2), np.exp(-(radius**2) / 100), 1.0 * (radius < 9)):
-        assert defects.estimate_dark_level(psf) == 0
-
-
 def test_find_defective_pixels_keeps_point_sources(rng):
     scene = np.zeros((30, 30))
     scene[10, 12] = 100

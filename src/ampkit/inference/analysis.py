@@ -9,7 +9,7 @@ from ampkit.channels import Outliers
 from ampkit.inference.coherence import Coherence, classify_coherence, has_parallel_columns
 from ampkit.inference.randomness import compute_column_power_std, has_iid_entries, whitens_errors
 from ampkit.operators.parameters import SupportsParameters
-from ampkit.operators.transforms import Fourier
+from ampkit.operators.transforms import Fourier, Mask
 from ampkit.operators.wavelet import Wavelet
 from ampkit.posterior.banded import get_banded
 from ampkit.solvers.problem import Problem
@@ -68,6 +68,13 @@ class Analysis:
         return self._traits.entry_precision and self._matrix is None and self._problem.source.squared() is not None
 
     # Images.
+
+    @property
+    def suits_plain_denoiser(self) -> bool:
+        """Whether every pixel is measured once, and the step has a network for that alone."""
+        source = self._problem.source
+        is_identity = isinstance(source, Mask) and source.shape[0] == source.shape[1] and source.signs is None
+        return is_identity and self._traits.has_white_noise_form and self._problem.is_mask and self._is_nearly_linear
 
     @property
     def is_imaging(self) -> bool:

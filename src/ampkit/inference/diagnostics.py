@@ -80,7 +80,8 @@ def _compute_residuals(
         return _Residuals(misfit, data.power, fit.noise_var)
     traits = problem.traits
     is_too_large: Array | bool = False
-    if fit.in_sample_residual is not None and traits.is_separable and traits.is_posterior:
+    has_fitted_sensor = fit.measured_noise_var is not None  # The problem's own operator is then out of date.
+    if fit.in_sample_residual is not None and (has_fitted_sensor or (traits.is_separable and traits.is_posterior)):
         in_sample = fit.in_sample_residual  # For the last input: it saves a product.
         expected = fit.predicted
     else:
@@ -93,7 +94,10 @@ def _compute_residuals(
     if problem.learns_noise and traits.signal_shape is not None:
         expected = expected + _MIN_RESOLVABLE_NOISE * data.power
     misfit = np.maximum(misfit, in_sample / (expected + floor))
-    return _Residuals(misfit, compute_row_power(data.y), np.minimum(in_sample, 2 * fit.noise_var + error), is_too_large)
+    unexplained = np.minimum(in_sample, 2 * fit.noise_var + error)
+    if fit.measured_noise_var is not None:
+        unexplained = unexplained - fit.measured_noise_var
+    return _Residuals(misfit, compute_row_power(data.y), unexplained, is_too_large)
 
 
 def _does_noise_hide_error(problem: Problem, residuals: _Residuals, error: Array, fit: Fit) -> Array:

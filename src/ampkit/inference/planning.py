@@ -9,6 +9,7 @@ from ampkit.inference.analysis import Analysis
 from ampkit.result import Status
 from ampkit.solvers.amp import AMP, EntryAMP
 from ampkit.solvers.base import Solver
+from ampkit.solvers.denoising import Denoising
 from ampkit.solvers.exact import ExactSolver
 from ampkit.solvers.expectation_propagation import ExpectationPropagation
 from ampkit.solvers.problem import Problem
@@ -37,6 +38,7 @@ class OperatorKind(StrEnum):
     """Each value names the property of `Analysis` that defines the kind."""
 
     CLOSED_FORM = "has_exact_posterior"
+    IDENTITY = "suits_plain_denoiser"
     IMAGING = "is_imaging"
     COLORING = "colors_errors"
     UNEVEN = "is_uneven"
@@ -100,6 +102,7 @@ PLANS: dict[StepKind, dict[OperatorKind, Plan]] = {
         OperatorKind.LINEAR: Plan(VAMP, Splitting, Status.DIVERGED),
     },
     StepKind.RECURRENT: {
+        OperatorKind.IDENTITY: Plan(Denoising),
         OperatorKind.IMAGING: Plan(Recurrent),
         OperatorKind.COLORING: Plan(Recurrent),
         OperatorKind.UNEVEN: Plan(Recurrent),

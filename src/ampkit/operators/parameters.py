@@ -18,6 +18,7 @@ class SensorFit(NamedTuple):
         lower_bound: A physical bound on a real signal, which the solver applies where the data agree with it.
         model_error: The structured residual over the most that a right model leaves. Above 1 is `does not fit`.
         learned: Entries for `Result.learned`. "misfit_cause" names the likely cause of a `model_error` above 1.
+        support: `(N,)` booleans, outside which the signal is zero. None means everywhere.
     """
 
     operator: Operator
@@ -26,6 +27,7 @@ class SensorFit(NamedTuple):
     lower_bound: float | None = None
     model_error: float = 0.0
     learned: Mapping[str, Any] = MappingProxyType({})
+    support: Array | None = None
 
 
 @runtime_checkable

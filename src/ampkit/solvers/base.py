@@ -41,6 +41,8 @@ class Fit(NamedTuple):
     channel_state: object = None
     # From a solver that refits the operator, which the diagnosis then does not apply. Above 1 means "does not fit".
     model_error: Array | None = None
+    # Noise that the measurements show directly, which cannot have absorbed a mistake.
+    measured_noise_var: Array | None = None
 
 
 class Solver[StateT = Any](ABC):

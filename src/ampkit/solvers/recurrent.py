@@ -1,91 +1,137 @@
 """The solver that an `ImagePrior` is trained in: each iteration is a Gaussian linear step and a pass of its network."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ampkit.backend.arrays import cast_like, compute_row_mean, compute_row_power
+from ampkit.backend.arrays import cast_like, compute_row_mean
 from ampkit.backend.devices import get_device, get_namespace, to_numpy
-from ampkit.backend.types import Array
-from ampkit.priors.imaging.passes import PassRunner
+from ampkit.backend.types import Array, NamedArrays
+from ampkit.channels import Gaussian, Poisson
+from ampkit.noise.model import NoiseModel
+from ampkit.noise.sensor import KnownNoise, Sensor, Units
+from ampkit.priors.imaging.layout import PlaneLayout, join_estimates
 from ampkit.priors.imaging.prior import ImagePrior
-from ampkit.solvers.base import Fit, Message, Observations
-from ampkit.solvers.images import ImageSolver
+from ampkit.priors.imaging.run import ImageRun
+from ampkit.solvers.base import Fit, Message, Observations, Solver
 from ampkit.solvers.problem import Problem
 from ampkit.steps import Estimate, Evidence, InitialEstimate
 
 # The network cannot resolve noise below this share of its mean squared error, so that much is no misfit.
 _UNRESOLVED_NOISE_SHARE = 0.1
-_MAX_FINAL_GAIN = 30.0  # Of the last correction. A larger one would amplify any noise that was missed.
+_MIN_RELATIVE_VARIANCE = 1e-3  # Of the median. A wider range of row weights would stall conjugate gradients.
 
 
 class RecurrentState(NamedTuple):
-    images: Array  # (batch,) `ImageState` objects, as each image has a linear solve of its own.
-    estimate: Estimate
-    noise_var: Array  # What the last correction may assume.
+    runs: Array  # (batch,) `ImageRun` objects, which advance in place: a copy of a volume's state would be too large.
 
 
-class Recurrent(ImageSolver[RecurrentState]):
+def get_known_noise(problem: Problem, unit: float) -> KnownNoise:
+    """Return what the channel says of the noise of measurements that were divided by `unit`."""
+    if isinstance(channel := problem.channel, Poisson):
+        gain = 1 / (channel.gain * unit)
+        return KnownNoise(NoiseModel(gain, channel.background * gain**2 + (problem.noise_var or 0) / unit**2))
+    if isinstance(channel, Gaussian):
+        variances = channel.variance.repeat(problem.part_count)
+        floor = _MIN_RELATIVE_VARIANCE * np.median(variances[variances > 0])
+        return KnownNoise(precisions=1 / np.maximum(variances, floor))
+    return KnownNoise()
+
+
+def stack_entries(entries: list[dict[str, Any]]) -> NamedArrays:
+    """Return each signal's learned parameters as arrays with the signals first."""
+    return {name: np.array([entry[name] for entry in entries]) for name in entries[0]}
+
+
+class Recurrent(Solver[RecurrentState]):
     name = "recurrent"
     min_iterations = 4  # The first passes find the noise level, and may hardly move the estimate.
     uses_initial_estimate = False
     supports_devices = True
 
-    def __init__(self, problem: Problem) -> None:
-        super().__init__(problem)
-        self._runners: dict[str, PassRunner] = {}
-
-    def _get_runner(self, data: Observations) -> PassRunner:
-        device, step = get_device(data.y), self.problem.step
-        assert isinstance(step, ImagePrior)
-        if str(device) not in self._runners:
-            self._runners[str(device)] = PassRunner(step.get_network, self.operator, self.problem.spec, device)
-        return self._runners[str(device)]
-
     def initialize_state(self, start: InitialEstimate, data: Observations) -> tuple[Message, RecurrentState]:
-        runner, known = self._get_runner(data), to_numpy(self.get_known_noise_var(data))[:, 0].tolist()
-        noise_vars = [None if self.problem.learns_noise else noise_var for noise_var in known]
-        rows = _split_rows(self.get_measurements(data)), _split_rows(start.estimate.mean), noise_vars
-        images = list(map(runner.initialize_state, *rows, data.batch.indices, strict=True))
-        state = RecurrentState(np.fromiter(images, object), runner.get_estimates(images), data.noise_var)
-        return self.compute_message(state.estimate), state
+        problem = self.problem
+        assert isinstance(problem.step, ImagePrior)
+        layout = PlaneLayout(problem.spec, get_device(data.y))
+        network = problem.step.get_network(layout.network_device)
+        runs = []
+        for row, index in enumerate(data.batch.indices):
+            units = Units(float(data.batch.unit[row, 0]), float(data.unit[row, 0]))
+            known = get_known_noise(problem, units.measurements)
+            sensor = Sensor(problem.source, self.operator, data.y[row : row + 1, :], units, known)
+            runs.append(ImageRun(network, layout, sensor, start.estimate.mean[row : row + 1, :], index))
+        state = RecurrentState(np.fromiter(runs, object))
+        return self.compute_message(join_estimates([run.estimate for run in state.runs])), state
 
     def measure(
         self, message: Message, data: Observations, state: RecurrentState
     ) -> tuple[Evidence, Fit, RecurrentState]:
-        xp, runner = get_namespace(data.y), self._get_runner(data)
-        images = list(map(runner.run_pass, state.images, _split_rows(message.mean), strict=True))
-        estimated_noise = xp.concat([runner.get_noise_var(image) for image in images])
-        noise_var = estimated_noise if self.problem.learns_noise else self.get_known_noise_var(data)
-        safe_noise_var = xp.maximum(noise_var, estimated_noise) if images[0].checks_noise else noise_var
-        state = RecurrentState(np.fromiter(images, object), runner.get_estimates(images), safe_noise_var)
-        error = compute_row_mean(state.estimate.variance)
-        unresolved = _UNRESOLVED_NOISE_SHARE * error
-        evidence = Evidence(xp.concat([image.corrected for image in images]), 1 / message.error)
-        return evidence, Fit(noise_var, estimated_noise + unresolved, noise_var + unresolved, error), state
+        rows = []
+        for row, (run, known) in enumerate(zip(state.runs, self._get_known_variances(data, state), strict=True)):
+            run.run_linear_step(message.mean[row : row + 1, :])
+            sensor = run.sensor
+            has_photons = sensor.noise is not None and sensor.noise.gain > 0
+            noise_var = run.noise_var if known is None else known
+            variances = np.array([noise_var, run.noise_var, run.corrected_power, has_photons * sensor.noise_var])
+            rows.append([*variances / sensor.noise_ratio, sensor.compute_model_error(run.residual_power)])
+        columns = cast_like(np.array(rows), data.noise_var)
+        noise_var, estimated, in_sample, measured, model_error = (columns[:, i : i + 1] for i in range(5))
+        unresolved = _UNRESOLVED_NOISE_SHARE * message.error
+        fit = Fit(noise_var, estimated + unresolved, noise_var + unresolved, message.error, in_sample)
+        evidence = Evidence(get_namespace(data.y).concat([run.corrected for run in state.runs]), 1 / message.error)
+        return evidence, fit._replace(model_error=model_error, measured_noise_var=measured), state
 
     def apply_signal_step[S](
         self, evidence: Evidence, data: Observations, state: RecurrentState, step_state: S
     ) -> tuple[Estimate, S]:
-        return state.estimate, step_state  # `measure` ran the network, whose outputs set the next linear step.
+        for run, known in zip(state.runs, self._get_known_variances(data, state), strict=True):
+            noise = run.sensor.noise
+            if noise is not None and noise.peak_density > 1:
+                # The network reads white noise from fine detail. Correlated noise is stronger where the signal is.
+                known = max(run.sensor.noise_var * noise.peak_density, known or 0)
+            run.run_network(known)
+        return join_estimates([run.estimate for run in state.runs]), step_state
+
+    def compute_message(self, estimate: Estimate, evidence: Evidence | None = None) -> Message:
+        error = compute_row_mean(estimate.variance)
+        return Message(estimate.mean, error, error)
 
     def finalize(self, estimate: Estimate, data: Observations, state: RecurrentState, step_state: object) -> Estimate:
         """Remove whatever part of the residual exceeds the noise, so that exact measurements are reproduced."""
-        xp, residual = get_namespace(data.y), self.get_measurements(data) - self.operator.apply(estimate.mean)
-        gains = (compute_row_power(residual) / state.noise_var - 1) * self.problem.rate
-        corrections = [
-            self.operator.solve_regularized(row, 1 / min(gain, _MAX_FINAL_GAIN), 0.1) if gain > 0 else 0 * mean
-            for row, mean, gain in zip(
-                _split_rows(residual), _split_rows(estimate.mean), to_numpy(gains)[:, 0].tolist(), strict=True
-            )
-        ]
-        mean, variance = estimate.mean + xp.concat(corrections), estimate.variance
-        if self.problem.is_mask:  # A measured pixel is known at least as well as its measurement.
-            is_measured = self.operator.apply_adjoint(xp.ones_like(residual)) != 0
-            limit = cast_like(state.noise_var * self.problem.rate, variance)
-            variance = xp.where(is_measured & (gains > 0), xp.minimum(variance, limit), variance)
-        return Estimate(mean, variance)
+        xp = get_namespace(data.y)
+        means = []
+        variances = []
+        for row, (run, known) in enumerate(zip(state.runs, self._get_known_variances(data, state), strict=True)):
+            noise_var = max(run.select_noise_var(known) or run.noise_var, known or 0, 1e-30)
+            if run.sensor.noise is not None and run.sensor.noise.peak_density > 1:
+                noise_var = max(noise_var, run.sensor.noise_var)
+            mean, was_corrected = run.remove_excess_residual(estimate.mean[row : row + 1, :], noise_var)
+            variance = estimate.variance[row : row + 1, :]
+            if was_corrected and self.problem.is_mask:  # A measured pixel is known at least as well as its measurement.
+                precision = run.sensor.operator.apply_normal(xp.ones_like(variance)) / noise_var
+                variance = variance / xp.clip(variance * precision, min=1.0)
+            means.append(mean)
+            variances.append(variance)
+        return Estimate(xp.concat(means), xp.concat(variances))
 
+    def get_learned_parameters(self, data: Observations, state: RecurrentState) -> NamedArrays:
+        entries = []
+        for run, unit in zip(state.runs, to_numpy(data.unit)[:, 0].tolist(), strict=True):
+            sensor = run.sensor
+            entry = sensor.describe(sensor.compute_model_error(run.residual_power))
+            if self.problem.channel is None and self.problem.learns_noise:
+                noise = sensor.noise
+                if noise is None or not (noise.gain or any(noise.correlations)):
+                    noise = NoiseModel(0.0, run.noise_var / sensor.noise_ratio * self.problem.part_count)
+                entry |= noise.describe(unit)
+            entries.append(entry)
+        return stack_entries(entries)
 
-def _split_rows(values: Array) -> list[Array]:
-    return [values[row : row + 1, :] for row in range(values.shape[0])]
+    def _get_known_variances(self, data: Observations, state: RecurrentState) -> list[float | None]:
+        """Return the variance of each signal's weighted noise, or None where it is learned."""
+        if self.problem.learns_noise:
+            return [None] * len(state.runs)
+        if isinstance(self.problem.channel, Poisson):
+            return [run.sensor.noise_var for run in state.runs]
+        variances = to_numpy(data.min_noise_var + data.rough_noise_var)[:, 0].tolist()
+        return [variance * run.sensor.noise_ratio for variance, run in zip(variances, state.runs, strict=True)]

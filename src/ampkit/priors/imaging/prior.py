@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,18 +10,29 @@ import numpy as np
 
 from ampkit.backend import checks
 from ampkit.backend.devices import HOST, Device, get_device, to_numpy
-from ampkit.backend.types import Array, PathName, Shape
+from ampkit.backend.types import Array, NamedArrays, PathName, Shape
 from ampkit.denoisers.base import prepare_constant_estimate
-from ampkit.denoisers.planes import get_image_shape
+from ampkit.denoisers.planes import get_spatial_shape
 from ampkit.io.tensors import read_tensors
+from ampkit.noise.model import NoiseModel
+from ampkit.noise.sensor import KnownNoise, Sensor, Units
 from ampkit.operators.transforms import Mask
 from ampkit.priors.base import LearnedPrior
 from ampkit.priors.checkpoints import Checkpoint, open_checkpoint
 from ampkit.priors.examples import Examples
-from ampkit.priors.imaging.network import MAX_PLANE_COUNT, STRIDE, Backend, Network, get_weight_shapes
-from ampkit.priors.imaging.numpy_backend import NumpyBackend
-from ampkit.priors.imaging.passes import PassRunner, select_network_device
-from ampkit.priors.imaging.white_noise import denoise_white_noise
+from ampkit.priors.imaging.denoising import PlaneNoise, denoise_planes
+from ampkit.priors.imaging.layout import PlaneLayout, join_estimates
+from ampkit.priors.imaging.network import MAX_PLANE_COUNT, STRIDE, Network, TiledNetwork
+from ampkit.priors.imaging.run import ImageRun
+from ampkit.priors.imaging.weights import (
+    DENOISER_PREFIX,
+    get_array_shapes,
+    has_denoiser,
+    migrate_arrays,
+    select_weights,
+)
+from ampkit.priors.numpy_backend import NumpyBackend
+from ampkit.priors.unet import Backend
 from ampkit.steps import (
     Batch,
     Estimate,
@@ -35,16 +46,15 @@ from ampkit.steps import (
 )
 
 _SHIPPED_PATH = Path(__file__).parents[1] / "shipped" / "photo-best.safetensors"
-# Passes on white noise of a known level: in `denoise`, and in each step behind a channel.
-_STANDALONE_PASS_COUNT, _STEP_PASS_COUNT = 4, 2
-# `photo-best` also stores its U-Net as trained on white noise alone, which is more accurate on such noise.
-_WHITE_PREFIX = "white."
+# Passes of a prior without a plain denoiser on white noise: in `denoise`, and in each step behind a channel.
+_STANDALONE_PASS_COUNT = 4
+_STEP_PASS_COUNT = 2
 _MAX_TRAINING_ENTRIES = 1 << 31  # `fit` keeps its images in memory: 8 GiB.
 
 
 @dataclass(frozen=True, eq=False)
 class ImagePrior(LearnedPrior[None]):
-    """The family of `photo-best`: a network for grey, colour and complex images of any size, behind any operator.
+    """The family of `photo-best`: a network for grey, colour and complex images and volumes, behind any operator.
 
     It is trained inside its own solver, learns the noise level, and gives a variance for each pixel. Only `fit` needs
     PyTorch.
@@ -66,7 +76,7 @@ class ImagePrior(LearnedPrior[None]):
             is_spatial=True,
             is_network=True,
             is_recurrent=True,
-            has_white_noise_form=any(name.startswith(_WHITE_PREFIX) for name in self.arrays),
+            has_white_noise_form=has_denoiser(self.arrays),
             single_precision=True,
             defaults=IterationDefaults(tolerance=0.08, min_error_bar=0.03, max_iterations=40),
             supports_devices=True,
@@ -106,15 +116,15 @@ class ImagePrior(LearnedPrior[None]):
         if time_limit is not None:
             checks.check_number("time_limit", time_limit, 0, ends="(]")
         try:
-            from ampkit.priors.imaging.fine_tuning import fine_tune
+            from ampkit.priors.imaging.training.recurrent_task import create_fine_tuning_task
+            from ampkit.priors.trainer import Schedule, train_network
         except ModuleNotFoundError as error:
             raise ImportError(f"fit needs {error.name}: install ampkit's 'neural' extra") from None
-        initial = self.arrays or read_tensors(_SHIPPED_PATH, "prior")[1]
-        weights = {name: initial[name] for name in get_weight_shapes()}
+        weights = select_weights(self.arrays or read_tensors(_SHIPPED_PATH, "prior")[1], "")
+        create_task = partial(create_fine_tuning_task, weights, images, self.seed)
+        schedule = Schedule(self.steps, self.learning_rate, time_limit, validation_count=min(4, 1 + self.steps // 50))
         with open_checkpoint(checkpoint, lambda: (type(self), self.settings, weights, images)) as opened:
-            weights = fine_tune(
-                weights, images, self.steps, self.learning_rate, time_limit, self.seed, opened, progress
-            )
+            weights = train_network(create_task, schedule, opened, progress)
         arrays = {name: values.astype(np.float16) for name, values in weights.items()}
         return replace(self, facts={"shape": list(images[0].shape[:2]), "unit": 1.0, "offset": 0.0}, arrays=arrays)
 
@@ -123,12 +133,10 @@ class ImagePrior(LearnedPrior[None]):
         raise ValueError("an ImagePrior describes images of any size and brightness, so it cannot draw signals")
 
     def _get_array_shapes(self, size: int) -> dict[str, Shape]:
-        shapes = get_weight_shapes()
-        if not self.traits.has_white_noise_form:
-            return shapes
-        return shapes | {
-            _WHITE_PREFIX + name: shapes[name] for name in shapes if name.endswith(("kernel", "projection"))
-        }
+        return get_array_shapes(self.arrays)
+
+    def restore(self, facts: dict[str, Any], arrays: NamedArrays) -> Self:
+        return super().restore(facts, migrate_arrays(arrays))
 
     def check(self, spec: SignalSpec) -> None:
         self._get_parameters()
@@ -136,23 +144,21 @@ class ImagePrior(LearnedPrior[None]):
             raise ValueError(
                 f"this prior describes images, but the signal has shape {spec.shape}: pass shape=(height, width)"
             )
-        get_image_shape(spec, self)
+        get_spatial_shape(spec, self)
 
     @cached_property
     def _networks(self) -> dict[str, Network]:
         return {}
 
     def get_network(self, device: Device = HOST, prefix: str = "") -> Network:
-        """Return the network on the host, or on a PyTorch `device`."""
+        """Return the recurrent network, or the denoiser for its `prefix`, on the host or on a PyTorch `device`."""
         if (key := prefix + str(device)) not in self._networks:
             backend: Backend = NumpyBackend()
             if device != HOST:
-                from ampkit.priors.imaging.torch_backend import TorchBackend
+                from ampkit.priors.torch_backend import TorchBackend
 
                 backend = TorchBackend(device.namespace.float32)
-            names = [name for name in get_weight_shapes() if prefix + name in self.arrays]
-            weights = {name: device.convert(self.arrays[prefix + name].astype(np.float32)) for name in names}
-            self._networks[key] = Network(weights, backend)
+            self._networks[key] = TiledNetwork(device.move(select_weights(self.arrays, prefix)), backend)
         return self._networks[key]
 
     def initialize_state(self, batch: Batch) -> tuple[Estimate, None]:
@@ -161,29 +167,34 @@ class ImagePrior(LearnedPrior[None]):
     def prepare_initial_estimate(self, model: LinearModel) -> Callable[[Measurements], InitialEstimate]:
         return prepare_constant_estimate(model)
 
-    def _denoise_white_noise(self, evidence: Evidence, spec: SignalSpec) -> Estimate:
-        device = get_device(evidence.noisy)
-        devices = device, select_network_device(device)
-        network = self.get_network(devices[1], _WHITE_PREFIX)
-        sigmas = np.maximum(to_numpy(evidence.precision)[:, 0] * (1 + spec.is_complex), 1e-12) ** -0.5
-        estimates = [
-            denoise_white_noise(network, evidence.noisy[row : row + 1, :], sigma, spec, devices)[:2]
-            for row, sigma in enumerate(sigmas.tolist())
-        ]
-        return Estimate(*(device.namespace.concat(parts) for parts in zip(*estimates, strict=True)))
+    def apply_denoiser(self, noisy: Array, spec: SignalSpec, noises: list[PlaneNoise]) -> Estimate:
+        """Return the plain denoiser's estimate of `(batch, N)` signals, each with its own noise."""
+        layout = PlaneLayout(spec, get_device(noisy))
+        network = self.get_network(layout.network_device, DENOISER_PREFIX)
+        estimates = []
+        for row, noise in enumerate(noises):
+            planes = layout.to_planes(noisy[row : row + 1, :])
+            estimates.append(layout.to_estimate(*denoise_planes(network, layout, planes, noise)))
+        return join_estimates(estimates)
 
     def step(self, evidence: Evidence, batch: Batch, state: None) -> tuple[Estimate, None]:
-        spec, states = batch.spec, []
+        spec = batch.spec
+        layout = PlaneLayout(spec, get_device(evidence.noisy))
+        noise_vars = (1 / np.maximum(to_numpy(evidence.precision)[:, 0], 1e-12)).tolist()
         if self.traits.has_white_noise_form:
-            return self._denoise_white_noise(evidence, spec), None
-        runner = PassRunner(self.get_network, Mask(spec.size), spec, get_device(evidence.noisy))
-        for row, precision in enumerate(to_numpy(evidence.precision)[:, 0].tolist()):
+            noises = [PlaneNoise.create_white(layout, noise_var) for noise_var in noise_vars]
+            return self.apply_denoiser(evidence.noisy, spec, noises), None
+        identity = Mask(spec.size)
+        estimates = []
+        for row, noise_var in enumerate(noise_vars):
             noisy = evidence.noisy[row : row + 1, :]
-            image_state = runner.initialize_state(noisy, 0 * noisy, 1 / max(precision, 1e-12), batch.indices[row])
+            sensor = Sensor(identity, identity, noisy, Units(1.0, 1.0), KnownNoise(NoiseModel(0.0, noise_var)))
+            run = ImageRun(self.get_network(layout.network_device), layout, sensor, 0 * noisy, batch.indices[row])
             for _ in range(_STANDALONE_PASS_COUNT if spec.standalone else _STEP_PASS_COUNT):
-                image_state = runner.run_pass(image_state)
-            states.append(image_state)
-        return runner.get_estimates(states), None
+                run.run_linear_step(run.estimate.mean)
+                run.run_network(noise_var)
+            estimates.append(run.estimate)
+        return join_estimates(estimates), None
 
 
 def _check_images(X: Any, channel_axis: int | None) -> list[Array]:

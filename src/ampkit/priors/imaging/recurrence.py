@@ -1,219 +1,197 @@
-"""What surrounds the network in one pass: its normalised inputs, and the estimate that its outputs give.
+"""One pass of the recurrent network: from the linear step's response to the next estimate. It scales with the data.
 
-Images are `(batch, planes, height, width)` float32 arrays, and scalars `(batch, 1, 1, 1)`. A complex image has two
-planes, and every variance here is per plane. The operator is scaled so that the mean eigenvalue of AᴴA is 1.
+The controller reads statistics of the response. It sets the noise level, extrapolates the correction as AMP and ADMM
+do, and tells the U-Net how much error to expect. The U-Net then cleans each plane.
 """
 
 from math import log
 from typing import NamedTuple
 
-from ampkit.priors.imaging.network import CONTROL_COUNT, OUTPUT_COUNT, STRIDE, Backend, BackendArray, Network
+from ampkit.priors.imaging.network import CONTROL_COUNT, OUTPUT_COUNT, Network
+from ampkit.priors.imaging.pass_state import LinearResponse, PassContext, PassState, compute_image_mean
+from ampkit.priors.imaging.planes import (
+    COLOR_ROTATION,
+    INVERSE_ROTATION,
+    VARIANCE_ROTATION,
+    apply_box_filter,
+    compute_plane_mean,
+    rotate_colors,
+)
+from ampkit.priors.unet import Backend, BackendArray
 
-# The gain is the linear step's prior variance over the noise variance. A wider range costs conjugate-gradient steps.
-_INITIAL_GAIN, _MIN_GAIN, _MAX_GAIN = 3.0, 0.05, 1000.0
-# The noise level that the network sees is clipped to this range, in units of the error's standard deviation.
-MIN_RELATIVE_NOISE, _MAX_RELATIVE_NOISE = 0.01, 30.0
-_MEAN_RIDGE = 0.01  # Keeps the initial constant near zero where the operator hardly measures it.
-_MIN_RELATIVE_VARIANCE, _TINY = 1e-9, 1e-18  # Keep the statistics of a constant or zero image finite.
-# To luminance and two chrominances, which are nearly independent.
-_COLOR_ROTATION = (3**-0.5, 3**-0.5, 3**-0.5), (2**-0.5, 0.0, -(2**-0.5)), (6**-0.5, -2 * 6**-0.5, 6**-0.5)
-
-
-class PassContext(NamedTuple):
-    """What stays fixed during a run."""
-
-    plane_mask: BackendArray  # (batch, planes, 1, 1): 1 for the planes in use.
-    plane_count: BackendArray
-    probe: BackendArray  # Random ±1 entries, whose response shows the network what the operator does not measure.
-    rate: BackendArray  # Real measurements per real unknown.
-    known_noise_std: BackendArray  # Negative where the noise is to be estimated.
+_GAIN_RANGE = 0.05, 1000.0  # A wider range costs conjugate-gradient steps.
+_RELATIVE_NOISE_RANGE = 0.01, 30.0  # Of the noise level that the network sees, in standard deviations of the error.
+_MIN_RELATIVE_VARIANCE = 1e-9  # With the next, it keeps the statistics of a constant or zero image finite.
+_TINY = 1e-18
+_MAX_INPUT = 2000.0  # In standard deviations of the error. It keeps a bright point within half precision.
 
 
-class PassState(NamedTuple):
-    mean: BackendArray
-    variance: BackendArray
-    noise_std: BackendArray  # The network's estimate, even where the noise is known.
-    log_gain: BackendArray  # For the next linear step.
-    is_initial: BackendArray  # 1 before the first pass, then 0.
-    # In luminance and chrominance: the variance, the last extrapolated and plain corrections, and the last change.
-    hidden: tuple[BackendArray, ...]
+class _Controls(NamedTuple):
+    log_noise: BackendArray
+    log_step: BackendArray
+    memory_weight: BackendArray
+    correction_weight: BackendArray
+    momentum: BackendArray
+    log_sigma: BackendArray
+    log_variance: BackendArray
+    positivity: BackendArray
+    log_gain: BackendArray
 
 
-class LinearResponse(NamedTuple):
-    """The linear step's output. With S = (AᴴA + I / gain)⁻¹ Aᴴ and r = y - A mean:"""
+class _Analysis:
+    """The linear step's response in luminance and chrominance, and what it says about the error and the noise."""
 
-    correction: BackendArray  # S r.
-    observed_probe: BackendArray  # S A probe.
-    residual_power: BackendArray  # The mean square of r.
-    corrected_power: BackendArray  # The mean square of r - A S r.
+    def __init__(self, backend: Backend, context: PassContext, state: PassState, response: LinearResponse) -> None:
+        xp = backend.namespace
+        self.backend = backend
+        self.context = context
+        self.state = state
+        self.response = response
+        self.mean, self.correction, self.probe, self.observed_probe = (
+            rotate_colors(backend, planes, context.plane_count, COLOR_ROTATION)
+            for planes in (state.mean, response.correction, context.probe, response.observed_probe)
+        )
+        self.corrected = self.mean + self.correction
+        power = compute_image_mean(backend.stop_gradient(self.corrected) ** 2, context)
+        self.floor = _MIN_RELATIVE_VARIANCE * power + _TINY
+        self.correction_rms = self.compute_rms(self.correction)
+        self.detail = backend.stop_gradient(self.correction)
+        self.detail = self.detail - apply_box_filter(backend, self.detail)
 
+        previous_variance = backend.stop_gradient(state.rotated_variance)
+        self.variance = xp.where(state.is_initial > 0, self.correction_rms**2, previous_variance) + self.floor
+        self.error_std = xp.sqrt(compute_plane_mean(self.variance))
+        self.image_error_std = xp.sqrt(compute_image_mean(self.variance, context))
 
-def create_initial_state(
-    backend: Backend, context: PassContext, adjoint_y: BackendArray, normal_ones: BackendArray
-) -> PassState:
-    """Start each real plane at its least-squares constant, given Aᴴ y and AᴴA 1, and a complex image at zero."""
-    xp = backend.namespace
-    level = adjoint_y.mean((2, 3)) / (normal_ones.mean((2, 3)) + _MEAN_RIDGE)
-    ones, one = xp.ones_like(adjoint_y), xp.ones_like(context.rate)
-    mean = level[..., None, None] * (context.plane_count != 2) * context.plane_mask * ones
-    return PassState(mean, ones, one, one * log(_INITIAL_GAIN), one, (ones, *[xp.zeros_like(ones)] * 3))
+        # The probe gives the linear step's mean response r, its mean square, and the gain on noise, gain · r (1 - r).
+        self.log_gain = backend.stop_gradient(state.log_gain)
+        share = xp.clip(compute_image_mean(self.probe * self.observed_probe, context), 1e-3, 1)
+        self.observed_share = share
+        self.observed_power = xp.clip(compute_image_mean(self.observed_probe**2, context), share**2, share)
+        self.noise_gain = xp.clip(xp.exp(self.log_gain) * (share - self.observed_power), 1e-3 * share, None)
+        self.flat_powers = self._estimate_flat_powers()
+        self.noise_std = self.select_noise_std(
+            xp.where(state.is_initial > 0, xp.sqrt(self.flat_powers[0]), state.noise_std)
+        )
 
+    def compute_rms(self, values: BackendArray) -> BackendArray:
+        return self.backend.namespace.sqrt(compute_plane_mean(self.backend.stop_gradient(values) ** 2) + self.floor)
 
-def compute_image_mean(values: BackendArray, context: PassContext) -> BackendArray:
-    """Return the mean over each image's planes in use."""
-    return (_compute_plane_mean(values) * context.plane_mask).sum(1)[:, None] / context.plane_count
+    def select_noise_std(self, estimate: BackendArray) -> BackendArray:
+        """Return the known noise level or else `estimate`, within the range that the network is trained on."""
+        xp = self.backend.namespace
+        known = self.context.known_noise_std
+        noise_std = xp.where(known < 0, self.backend.stop_gradient(estimate), known)
+        return xp.clip(noise_std, *(bound * self.image_error_std for bound in _RELATIVE_NOISE_RANGE))
+
+    def _estimate_flat_powers(self) -> list[BackendArray]:
+        """Where the image is flat, the correction is noise alone. Low power means of its local energy find that."""
+        xp = self.backend.namespace
+        powers = []
+        for values in (self.detail, self.backend.stop_gradient(self.correction)):
+            energy = apply_box_filter(self.backend, values**2) + 1e-3 * self.correction_rms**2
+            powers.append(xp.exp(compute_image_mean(xp.log(energy), self.context)) / self.noise_gain)
+            powers.append(1 / (compute_image_mean(1 / energy, self.context) * self.noise_gain))
+        return powers
+
+    def build_statistics(self) -> BackendArray:
+        """Return the controller's `(batch, planes, STATISTIC_COUNT)` inputs."""
+        xp = self.backend.namespace
+        context = self.context
+        state = self.state
+        # The maximum-likelihood noise variance under the linear step's Gaussian model.
+        prior_term = compute_image_mean(self.correction_rms**2, context) * xp.exp(-self.log_gain) / context.rate
+        fitted_power = self.response.corrected_power + prior_term
+        powers = self.response.residual_power, self.response.corrected_power, fitted_power, *self.flat_powers
+        contrast = self.corrected - compute_plane_mean(self.corrected)
+        images = state.extrapolation, state.change, xp.clip(self.corrected, None, 0), contrast
+        magnitudes = [self.compute_rms(values) for values in images]
+        # Near 1 for a mask, whose response is local, and near its share for an operator that mixes.
+        kurtosis = compute_image_mean((self.observed_probe**2) ** 2, context) / (self.observed_power**2 + _TINY)
+        alignment = compute_plane_mean(self.backend.stop_gradient(self.correction * state.extrapolation))
+        statistics = [
+            self.log_gain / 4,
+            xp.log(self.observed_share) / 2,
+            self.observed_power / self.observed_share,
+            xp.log(self.noise_gain) / 3,
+            xp.log(xp.clip(context.rate, 0.02, 8)) / 2,
+            xp.log(self.correction_rms / self.error_std + 0.01) / 2,
+            xp.log(self.noise_std / self.error_std) / 3,
+            xp.log(self.error_std / self.image_error_std),
+            *(xp.asinh(xp.log(xp.clip(power / self.noise_std**2, 1e-3, 1e4))) for power in powers),
+            *(xp.log(xp.clip(magnitude / self.error_std, 0.03, 100)) / 2 for magnitude in magnitudes),
+            xp.clip(kurtosis, 1, 20) / 3 - 1,
+            alignment / (self.correction_rms * magnitudes[0]),
+            xp.log(self.compute_rms(self.detail) / self.correction_rms + 0.01),
+            state.is_initial,
+            self.backend.to_float32(context.plane_count == 2),
+        ]
+        return xp.stack([values * xp.ones_like(self.error_std) for values in statistics], axis=-1)[:, :, 0, 0]
 
 
 def apply_network(network: Network, context: PassContext, state: PassState, response: LinearResponse) -> PassState:
-    """Turn the linear step's response into the next state. The result scales with the data.
+    """Return the state after the pass whose linear step gave `response`."""
+    backend = network.backend
+    xp = backend.namespace
+    analysis = _Analysis(backend, context, state, response)
+    outputs, embedding = network.compute_controls(analysis.build_statistics())
+    controls = _Controls(*(xp.asinh(outputs[:, :, index, None, None]) for index in range(CONTROL_COUNT)))
+    estimated_noise_std = analysis.noise_std * xp.exp(compute_image_mean(controls.log_noise, context))
+    noise_std = analysis.select_noise_std(estimated_noise_std)
 
-    The controller reads statistics of the response. It sets the noise level, extrapolates the correction as AMP and
-    ADMM do, and tells the U-Net how much error to expect. The U-Net then cleans each plane.
-    """
-    backend, xp = network.backend, network.backend.namespace
-    stop_gradient, is_initial, log_gain = (
-        backend.stop_gradient,
-        state.is_initial > 0,
-        backend.stop_gradient(state.log_gain),
+    step = analysis.observed_share / analysis.observed_power * xp.exp(controls.log_step)
+    memory = xp.tanh(controls.memory_weight) * state.extrapolation + controls.correction_weight * state.correction
+    extrapolation = step * analysis.correction + memory
+    noisy = analysis.mean + extrapolation + xp.tanh(controls.momentum) * state.change
+    unobserved_share = xp.clip(1 - 2 * step * analysis.observed_share + step**2 * analysis.observed_power, 1e-4, None)
+    sigma = xp.sqrt(step**2 * analysis.noise_gain * noise_std**2 + unobserved_share * analysis.error_std**2)
+    sigma = sigma * xp.exp(controls.log_sigma)
+    mean, variance = _clean_planes(network, analysis, controls, embedding, noisy, sigma)
+
+    error_std = xp.sqrt(compute_image_mean(backend.stop_gradient(variance), context) + analysis.floor)
+    log_gain = 2 * xp.log(error_std / noise_std) + compute_image_mean(controls.log_gain, context)
+    return PassState(
+        mean=rotate_colors(backend, mean, context.plane_count, INVERSE_ROTATION),
+        variance=rotate_colors(backend, variance, context.plane_count, VARIANCE_ROTATION),
+        noise_std=estimated_noise_std,
+        log_gain=xp.clip(log_gain, *map(log, _GAIN_RANGE)),
+        is_initial=xp.zeros_like(state.is_initial),
+        rotated_variance=variance,
+        extrapolation=extrapolation,
+        correction=analysis.correction,
+        change=(mean - analysis.mean) * (1 - state.is_initial),
     )
-    variance, memory, previous_correction, change = state.hidden
-    mean, correction, probe, observed_probe = (
-        _rotate_colors(backend, context, planes, _COLOR_ROTATION)
-        for planes in (state.mean, response.correction, context.probe, response.observed_probe)
-    )
 
-    def compute_rms(values: BackendArray) -> BackendArray:
-        return xp.sqrt(_compute_plane_mean(stop_gradient(values) ** 2) + floor)
 
-    def compress_range(values: BackendArray) -> BackendArray:
-        return 2 * xp.asinh(values / 2)
-
-    def select_noise_std(estimate: BackendArray) -> BackendArray:
-        noise_std = xp.where(context.known_noise_std < 0, stop_gradient(estimate), context.known_noise_std)
-        return xp.clip(noise_std, MIN_RELATIVE_NOISE * image_error_std, _MAX_RELATIVE_NOISE * image_error_std)
-
-    corrected = mean + correction
-    floor = _MIN_RELATIVE_VARIANCE * compute_image_mean(stop_gradient(corrected) ** 2, context) + _TINY
-    correction_rms = compute_rms(correction)
-    variance = xp.where(is_initial, correction_rms**2, stop_gradient(variance)) + floor
-    error_std, image_error_std = xp.sqrt(_compute_plane_mean(variance)), xp.sqrt(compute_image_mean(variance, context))
-
-    # The probe gives the linear step's mean response r, its mean square, and the gain on noise, gain · r (1 - r).
-    null_probe = probe - observed_probe
-    observed_share = xp.clip(compute_image_mean(probe * observed_probe, context), 1e-3, 1)
-    observed_power = xp.clip(compute_image_mean(observed_probe**2, context), observed_share**2, observed_share)
-    noise_gain = xp.clip(xp.exp(log_gain) * (observed_share - observed_power), 1e-3 * observed_share, None)
-    # Where the image is flat, the correction is noise alone. Low power means of its local energy find those regions.
-    flat_powers = []
-    for values in (correction - _apply_box_filter(backend, correction), correction):
-        energy = _apply_box_filter(backend, stop_gradient(values) ** 2) + 1e-3 * correction_rms**2
-        flat_powers += [xp.exp(compute_image_mean(xp.log(energy), context)) / noise_gain]
-        flat_powers += [1 / (compute_image_mean(1 / energy, context) * noise_gain)]
-    # The maximum-likelihood noise variance under the linear step's Gaussian model.
-    fitted_power = (
-        response.corrected_power + compute_image_mean(correction_rms**2, context) * xp.exp(-log_gain) / context.rate
-    )
-    noise_std = select_noise_std(xp.where(is_initial, xp.sqrt(flat_powers[0]), state.noise_std))
-
-    powers = response.residual_power, response.corrected_power, fitted_power, *flat_powers
-    magnitudes = memory, change, xp.clip(corrected, None, 0), corrected - _compute_plane_mean(corrected)
-    statistics = [
-        log_gain / 4,
-        xp.log(observed_share) / 2,
-        observed_power / observed_share,
-        xp.log(noise_gain) / 3,
-        xp.log(xp.clip(context.rate, 0.02, 8)) / 2,
-        xp.log(correction_rms / error_std + 0.01) / 2,
-        xp.log(noise_std / error_std) / 3,
-        xp.log(error_std / image_error_std),
-        *(xp.asinh(xp.log(xp.clip(power / noise_std**2, 1e-3, 1e4))) for power in powers),
-        *(xp.log(xp.clip(compute_rms(values) / error_std, 0.03, 100)) / 2 for values in magnitudes),
-        # Near 1 for a mask, whose response is local, and near its share for an operator that mixes.
-        xp.clip(compute_image_mean(observed_probe**4, context) / (observed_power**2 + _TINY), 1, 20) / 3 - 1,
-        _compute_plane_mean(stop_gradient(correction * memory)) / (correction_rms * compute_rms(memory)),
-        xp.log(compute_rms(correction - _apply_box_filter(backend, correction)) / correction_rms + 0.01),
-        state.is_initial,
-        backend.to_float32(context.plane_count == 2),
-    ]
-    statistics = xp.stack([values * xp.ones_like(error_std) for values in statistics], axis=-1)
-    controls, embedding = network.compute_controls(statistics[:, :, 0, 0])
-    log_noise, log_step, memory_weight, correction_weight, momentum, log_sigma, log_variance, positivity, log_gain = (
-        xp.asinh(controls[:, :, index, None, None]) for index in range(CONTROL_COUNT)
-    )
-    estimated_noise_std = noise_std * xp.exp(compute_image_mean(log_noise, context))
-    noise_std = select_noise_std(estimated_noise_std)
-
-    step = observed_share / observed_power * xp.exp(log_step)
-    memory = step * correction + xp.tanh(memory_weight) * memory + correction_weight * previous_correction
-    noisy = mean + memory + xp.tanh(momentum) * change
-    unobserved_power = xp.clip(1 - 2 * step * observed_share + step**2 * observed_power, 1e-4, None)
-    sigma = xp.sqrt(step**2 * noise_gain * noise_std**2 + unobserved_power * error_std**2) * xp.exp(log_sigma)
+def _clean_planes(
+    network: Network,
+    analysis: _Analysis,
+    controls: _Controls,
+    embedding: BackendArray,
+    noisy: BackendArray,
+    sigma: BackendArray,
+) -> tuple[BackendArray, BackendArray]:
+    """Run the U-Net on planes whose error is about `sigma`, and return their mean and variance."""
+    xp = network.backend.namespace
+    null_probe = analysis.probe - analysis.observed_probe
     inputs = [
-        (noisy - _compute_plane_mean(noisy)) / sigma,
+        xp.clip((noisy - compute_plane_mean(noisy)) / sigma, -_MAX_INPUT, _MAX_INPUT),
         xp.ones_like(noisy),
         2 * xp.tanh(noisy / (2 * sigma)),  # Shows a background of exact zeros.
-        compress_range(correction / correction_rms),
-        compress_range(change / sigma),
+        2 * xp.asinh(analysis.correction / (2 * analysis.correction_rms)),
+        2 * xp.asinh(analysis.state.change / (2 * sigma)),
         null_probe,
-        null_probe * probe,
-        xp.log(variance / error_std**2) / 2,
+        null_probe * analysis.probe,
+        xp.log(analysis.variance / analysis.error_std**2) / 2,
     ]
-    height, width = noisy.shape[2:]
-    stacked = pad_to_stride(backend, xp.stack(inputs, axis=2))
-    outputs = network.evaluate(stacked.reshape(-1, *stacked.shape[2:]), embedding.reshape(-1, embedding.shape[-1]))
-    outputs = outputs.reshape(*noisy.shape[:2], *outputs.shape[1:])
-    update, log_odds, log_excess, gate = (outputs[:, :, index, :height, :width] for index in range(OUTPUT_COUNT))
+    planes = [values.reshape(-1, *noisy.shape[2:]) for values in inputs]
+    outputs = network.evaluate(planes, embedding.reshape(-1, embedding.shape[-1]))
+    update, log_odds, log_excess, gate = (outputs[:, index].reshape(noisy.shape) for index in range(OUTPUT_COUNT))
 
-    cleaned = noisy + sigma * update
-    cleaned = cleaned + xp.tanh(gate) * (corrected - cleaned)
-    cleaned = (cleaned - xp.tanh(positivity) * xp.clip(cleaned, None, 0)) * context.plane_mask
+    mean = noisy + sigma * update
+    mean = mean + xp.tanh(gate) * (analysis.corrected - mean)
+    mean = (mean - xp.tanh(controls.positivity) * xp.clip(mean, None, 0)) * analysis.context.plane_mask
     # For white noise the variance is a share of σ². Coloured error can exceed that, or vanish on measured pixels.
     share = 1 / (1 + xp.exp(-xp.clip(log_odds, -12, 12)))
-    variance = stop_gradient(sigma) ** 2 * share * xp.exp(log_variance + 8 * xp.tanh(log_excess / 4))
-    image_error_std = xp.sqrt(compute_image_mean(stop_gradient(variance), context) + floor)
-    log_gain = 2 * xp.log(image_error_std / select_noise_std(estimated_noise_std)) + compute_image_mean(
-        log_gain, context
-    )
-    inverse = tuple(zip(*_COLOR_ROTATION, strict=True))
-    return PassState(
-        _rotate_colors(backend, context, cleaned, inverse),
-        _rotate_colors(backend, context, variance, tuple(tuple(entry**2 for entry in row) for row in inverse)),
-        estimated_noise_std,
-        xp.clip(log_gain, log(_MIN_GAIN), log(_MAX_GAIN)),
-        xp.zeros_like(state.is_initial),
-        (variance, memory, correction, xp.where(is_initial, 0, cleaned - mean)),
-    )
-
-
-def _compute_plane_mean(values: BackendArray) -> BackendArray:
-    return values.mean((2, 3))[..., None, None]
-
-
-def _rotate_colors(
-    backend: Backend, context: PassContext, planes: BackendArray, matrix: tuple[tuple[float, ...], ...]
-) -> BackendArray:
-    """Multiply the planes of colour images by `matrix`, and leave other images as they are."""
-    if planes.shape[1] < len(matrix):
-        return planes
-    rows = [sum(weight * planes[:, index] for index, weight in enumerate(row)) for row in matrix]
-    return backend.namespace.where(context.plane_count == len(matrix), backend.namespace.stack(rows, axis=1), planes)
-
-
-def _apply_box_filter(backend: Backend, images: BackendArray) -> BackendArray:
-    """The 5 × 5 mean, with the edges repeated."""
-    xp, (height, width) = backend.namespace, images.shape[2:]
-    rows = xp.concat([images[:, :, :1]] * 2 + [images] + [images[:, :, -1:]] * 2, axis=2)
-    summed = sum((rows[:, :, offset : offset + height] for offset in range(1, 5)), rows[:, :, :height])
-    columns = xp.concat([summed[..., :1]] * 2 + [summed] + [summed[..., -1:]] * 2, axis=3)
-    return sum((columns[..., offset : offset + width] for offset in range(1, 5)), columns[..., :width]) / 25
-
-
-def pad_to_stride(backend: Backend, values: BackendArray) -> BackendArray:
-    """Mirror the last two axes up to multiples of the network's stride."""
-    for axis in (-2, -1):
-        length = values.shape[axis]
-        if length % STRIDE:
-            mirrored = [max(length - 1 - offset, 0) for offset in range(-length % STRIDE)]
-            padding = values[..., mirrored, :] if axis == -2 else values[..., mirrored]
-            values = backend.namespace.concat([values, padding], axis=axis)
-    return values
+    excess = xp.exp(controls.log_variance + 8 * xp.tanh(log_excess / 4))
+    return mean, network.backend.stop_gradient(sigma) ** 2 * share * excess

@@ -1,10 +1,11 @@
 """The PyTorch denoisers behind `priors.Neural`. Signals have zero mean and unit variance."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise, product
 from math import prod
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -13,10 +14,12 @@ from torch.nn import functional
 
 from ampkit.backend import devices
 from ampkit.backend.types import Array, NamedArrays, Shape
+from ampkit.priors.torch_backend import TorchBackend
+from ampkit.priors.trainer import get_device
+from ampkit.priors.unet import UNet, split_axis
 
 MIN_SIGMA, MAX_SIGMA = 0.004, 16.0  # The noise levels of training, relative to the signal's standard deviation.
 _CHUNK_ENTRIES = {"cpu": 1 << 16, "cuda": 1 << 23}  # Per forward pass: cache locality against launch overhead.
-_TILE_SIZE, _TILE_MARGIN = 512, 32  # Memory for a large image against the work repeated in the margins.
 
 # Layers ignore PyTorch's default dtype and device, so that a seed always gives the same weights.
 _create_linear = partial(nn.Linear, dtype=torch.float32, device="cpu")
@@ -64,15 +67,16 @@ class _Residual(nn.Module):
         return residual.add_(features)
 
 
-class _UNet(nn.Module):
-    """Works at half resolution and below, where accuracy per multiplication is highest."""
+class _UNetLayers(nn.Module):
+    """The parameters of a `UNet`, under the names and in the layouts that files have."""
 
     def __init__(self, inputs: int, outputs: int, architecture: Architecture) -> None:
         super().__init__()
-        widths, bias = architecture.widths, not architecture.stationary
+        widths = architecture.widths
+        bias = not architecture.stationary
 
         def create_convolution(input_count: int, output_count: int) -> nn.Conv2d:
-            return _create_convolution(input_count, output_count, 3, 1, 1, bias=bias)
+            return _create_convolution(input_count, output_count, 3, bias=bias)
 
         def create_stage(width: int, count: int) -> nn.Sequential:
             return nn.Sequential(
@@ -87,22 +91,23 @@ class _UNet(nn.Module):
         self.last = create_convolution(widths[0], 4 * outputs)
 
     def forward(self, planes: Tensor) -> Tensor:
-        height, width = planes.shape[2:]
-        features = functional.pixel_unshuffle(_pad_to_even(planes), 2).contiguous(memory_format=torch.channels_last)
-        features = self.encoders[0](self.first(features))
-        skips = []
-        for level, down in enumerate(self.downs):
-            skips.append(features)
-            features = self.encoders[level + 1](down(_pad_to_even(features)))
-        for level, skip in reversed(list(enumerate(skips))):
-            upsampled = self.ups[level](features)[..., : skip.shape[2], : skip.shape[3]]
-            features = self.decoders[level](skip + upsampled.contiguous(memory_format=torch.channels_last))
-        return functional.pixel_shuffle(self.last(features).contiguous(), 2)[..., :height, :width]
-
-
-def _pad_to_even(planes: Tensor) -> Tensor:
-    rows, columns = planes.shape[2] % 2, planes.shape[3] % 2
-    return functional.pad(planes, (0, columns, 0, rows)) if rows or columns else planes
+        stages: list[tuple[int, Any]] = [*enumerate(self.encoders), *reversed(list(enumerate(self.decoders)))]
+        blocks = [(level, block) for level, stage in stages for block in stage]
+        layers: dict[str, Any] = {"head": self.first, "tail": self.last}
+        for index, (_, block) in enumerate(blocks):
+            layers |= {f"block{index}.first": block.first, f"block{index}.second": block.second}
+        weights = {f"{name}.kernel": layer.weight.permute(0, 2, 3, 1) for name, layer in layers.items()}
+        weights |= {f"{name}.bias": layer.bias for name, layer in layers.items()}
+        resamplers: Iterable[tuple[Any, Any]] = zip(self.downs, self.ups, strict=True)
+        for level, (down, up) in enumerate(resamplers):
+            weights[f"down{level}.projection"] = down.weight.permute(0, 2, 3, 1).flatten(1)
+            weights[f"down{level}.bias"] = down.bias
+            weights[f"up{level}.projection"] = up.weight.permute(2, 3, 1, 0).flatten(0, 2)
+            weights[f"up{level}.bias"] = None if up.bias is None else up.bias.repeat(4)
+        dtype = torch.bfloat16 if torch.is_autocast_enabled(planes.device.type) else torch.float32
+        unet = UNet(weights, tuple(level for level, _ in blocks), TorchBackend(dtype, uses_winograd=False))
+        outputs: Tensor = unet.evaluate(planes)
+        return outputs
 
 
 class _Dense(nn.Module):
@@ -132,9 +137,9 @@ class Network(nn.Module):
         super().__init__()
         self.architecture = architecture
         outputs = 2 if architecture.spike is None else 3
-        self.body: _UNet | _Dense
+        self.body: _UNetLayers | _Dense
         if len(architecture.shape) == 2:
-            self.body = _UNet(2, outputs, architecture)
+            self.body = _UNetLayers(2, outputs, architecture)
         else:
             self.body = _Dense(outputs + 1, architecture)
         self.body.last.weight.data *= 0.1
@@ -166,7 +171,7 @@ class Network(nn.Module):
         images, sigmas = cast(tuple[Tensor, Tensor], inputs)
         mean, variance = torch.empty_like(images), torch.empty_like(images)
         row_count = max(1, _CHUNK_ENTRIES[device.type] // prod(noisy.shape[1:]))
-        tiles = list(product(*map(_split_axis, noisy.shape[1:]))) if isinstance(self.body, _UNet) else [()]
+        tiles = list(product(*map(split_axis, noisy.shape[1:]))) if isinstance(self.body, _UNetLayers) else [()]
         for start, tile in product(range(0, len(images), row_count), tiles):
             rows = slice(start, start + row_count)
             source, target, interior = (
@@ -199,20 +204,6 @@ class Network(nn.Module):
             self.body(torch.stack([noisy * input_scale, level.expand_as(noisy)], 1)).float().unbind(1)
         )
         return [sigma * input_scale * correction - (sigma * input_scale) ** 2 * noisy, *other_heads]
-
-
-def _split_axis(length: int) -> list[tuple[slice, slice, slice]]:
-    """Return each tile's input range with its margins, its output range, and that range within the input."""
-    tiles = []
-    for start in range(0, length, _TILE_SIZE):
-        low, stop = max(start - _TILE_MARGIN, 0), min(start + _TILE_SIZE, length)
-        tiles.append((slice(low, stop + _TILE_MARGIN), slice(start, stop), slice(start - low, stop - low)))
-    return tiles
-
-
-def get_device() -> torch.device:
-    """Return the GPU if there is one, and otherwise the CPU."""
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def build_network(architecture: Architecture, seed: int = 0) -> Network:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Self
 
@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from ampkit.priors.neural.networks import Architecture, Network
 
 _WEIGHT_PREFIX = "network."
+_MAX_VALIDATION_COUNT = 40
 _MIN_EXAMPLE_COUNT = 10  # One in ten is for validation.
 MAX_NONSTATIONARY_SIZE = 64  # Images with longer sides are taken to be photographs.
 # At these noise levels, the array "usual_variance" stores the 95th percentile of the validation set's mean variance.
@@ -100,7 +101,8 @@ class Neural(LearnedPrior[None]):
         The arguments and errors are those of `GRBM.fit`.
         """
         from ampkit.priors.neural.networks import Architecture
-        from ampkit.priors.neural.training import Schedule, train_network
+        from ampkit.priors.neural.training import DenoisingTask
+        from ampkit.priors.trainer import Schedule, train_network
 
         examples = as_training_examples(X, _MIN_EXAMPLE_COUNT)
         if time_limit is not None:
@@ -116,8 +118,10 @@ class Neural(LearnedPrior[None]):
             has_spike = examples.is_sparse and not data.stationary
             design["spike"] = (examples.background - data.offset) / data.unit if has_spike else None
             design["spike_is_lowest"] = examples.low == examples.background
-            schedule = Schedule(self.steps, self.learning_rate or learning_rate, time_limit, self.seed)
-            weights = train_network(Architecture(examples.shape, **design), data, schedule, opened, progress)
+            validation_count = int(min(_MAX_VALIDATION_COUNT, 1 + self.steps // 50, 3 + (time_limit or np.inf) / 10))
+            schedule = Schedule(self.steps, self.learning_rate or learning_rate, time_limit, validation_count)
+            create_task = partial(DenoisingTask, Architecture(examples.shape, **design), data, self.seed)
+            weights = train_network(create_task, schedule, opened, progress)
         return self._with_weights(data, design, weights)
 
     def _choose_design(self, examples: Examples) -> tuple[dict[str, Any], int, float]:

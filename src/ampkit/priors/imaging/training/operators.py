@@ -8,9 +8,9 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
-from ampkit.priors.imaging.training_problems import BatchLayout
+from ampkit.priors.imaging.training.problems import BatchLayout
+from ampkit.priors.imaging.training.task import Batch
 
-Batch = dict[str, Tensor]
 _IMAGE_AXES = (-3, -2, -1)
 
 
@@ -18,7 +18,8 @@ class OperatorGroup(ABC):
     """Operators of one form, for the problems in `rows` of a batch."""
 
     def __init__(self, batch: Batch, rows: slice) -> None:
-        self.batch, self.rows = batch, rows
+        self.batch = batch
+        self.rows = rows
 
     @abstractmethod
     def apply(self, planes: Tensor) -> Tensor: ...
@@ -27,7 +28,7 @@ class OperatorGroup(ABC):
     def apply_adjoint(self, values: Tensor) -> Tensor: ...
 
     @abstractmethod
-    def draw_noise(self, envelope: Tensor) -> tuple[Tensor, Tensor]:
+    def get_unit_noise(self) -> tuple[Tensor, Tensor]:
         """Return unit noise on each real measurement, and each problem's count of those."""
 
     @abstractmethod
@@ -62,9 +63,10 @@ class DiagonalGroup(OperatorGroup):
         packed = basis.mH @ (values * self.batch["singular_values"]) @ basis.conj()
         return torch.where(self._get_complex_mask()[1], packed.imag.roll(1, -3), packed.real) * self.batch["signs"]
 
-    def draw_noise(self, envelope: Tensor) -> tuple[Tensor, Tensor]:
-        support, plane_mask = self.batch["singular_values"] > 0, self.batch["plane_mask"][self.rows]
-        noise = self._transform(torch.randn_like(envelope) * envelope * plane_mask) * support
+    def get_unit_noise(self) -> tuple[Tensor, Tensor]:
+        support = self.batch["singular_values"] > 0
+        plane_mask = self.batch["plane_mask"][self.rows]
+        noise = self._transform(self.batch["diagonal_noise"] * plane_mask) * support
         return noise, self.sum_per_problem(support * plane_mask)
 
     def solve_regularized(self, residual: Tensor, gain: Tensor, iteration_count: int) -> Tensor:
@@ -92,16 +94,24 @@ class IterativeGroup(OperatorGroup):
     def apply_adjoint(self, values: Tensor) -> Tensor:
         return self.unpack_planes(self.apply_packed_adjoint(values))
 
+    def precondition(self, packed: Tensor, ridge: Tensor) -> Tensor:
+        return packed
+
     def solve_regularized(self, residual: Tensor, gain: Tensor, iteration_count: int) -> Tensor:
         ridge = self.expand_per_problem(1 / gain)
-        gradient = direction = self.apply_packed_adjoint(residual)
-        solution, energy = torch.zeros_like(gradient), gradient.square().sum(_IMAGE_AXES, keepdim=True)
+        gradient = self.apply_packed_adjoint(residual)
+        direction = self.precondition(gradient, ridge)
+        solution = torch.zeros_like(gradient)
+        energy = (gradient * direction).sum(_IMAGE_AXES, keepdim=True)
         for _ in range(iteration_count):
             product = torch.addcmul(self.apply_packed_adjoint(self.apply_packed(direction)), direction, ridge)
             step = energy / (direction * product).sum(_IMAGE_AXES, keepdim=True).clamp(min=1e-30)
-            solution, gradient = solution.addcmul_(step, direction), torch.addcmul(gradient, step, product, value=-1)
-            previous_energy, energy = energy, gradient.square().sum(_IMAGE_AXES, keepdim=True)
-            direction = torch.addcmul(gradient, energy / previous_energy.clamp(min=1e-30), direction)
+            solution.addcmul_(step, direction)
+            gradient = torch.addcmul(gradient, step, product, value=-1)
+            preconditioned = self.precondition(gradient, ridge)
+            previous_energy = energy.clamp(min=1e-30)
+            energy = (gradient * preconditioned).sum(_IMAGE_AXES, keepdim=True)
+            direction = torch.addcmul(preconditioned, energy / previous_energy, direction)
         return self.unpack_planes(solution)
 
 
@@ -110,8 +120,11 @@ class ConvolutionGroup(IterativeGroup):
 
     def __init__(self, batch: Batch, rows: slice, layout: BatchLayout) -> None:
         super().__init__(batch, rows)
-        self.layout, self.grey_count = layout, layout.grey_convolution_count
-        self.transfer, self.window = (self.expand_per_problem(batch[name][:, None]) for name in ("transfer", "window"))
+        self.layout = layout
+        self.grey_count = layout.grey_convolution_count
+        self.transfer, self.window, self.spectrum = (
+            self.expand_per_problem(batch[name][:, None]) for name in ("transfer", "window", "spectrum")
+        )
         self.conjugate_transfer = self.transfer.conj().resolve_conj()
 
     def expand_per_problem(self, values: Tensor) -> Tensor:
@@ -134,13 +147,17 @@ class ConvolutionGroup(IterativeGroup):
 
     def apply_packed_adjoint(self, values: Tensor) -> Tensor:
         size = self.layout.size
-        return torch.fft.irfft2(torch.fft.rfft2(values) * self.conjugate_transfer)[..., :size, :size]
+        return torch.fft.irfft2(torch.fft.rfft2(values * self.window) * self.conjugate_transfer)[..., :size, :size]
 
-    def draw_noise(self, envelope: Tensor) -> tuple[Tensor, Tensor]:
+    def precondition(self, packed: Tensor, ridge: Tensor) -> Tensor:
+        return torch.fft.irfft2(torch.fft.rfft2(packed) / (self.spectrum + ridge))
+
+    def get_unit_noise(self) -> tuple[Tensor, Tensor]:
         # A scan's measurements are the Fourier coefficients on its spokes; every other transfer has no zeros.
-        support = (self.transfer != 0) | ~self.window.all((-2, -1), keepdim=True)
-        noise = torch.fft.irfft2(torch.fft.rfft2(torch.randn_like(self.window, dtype=torch.float32)) * support)
-        return noise * self.window, self.sum_per_problem(self.window * support.float().mean((-2, -1), keepdim=True))
+        is_measured = self.window > 0
+        support = (self.transfer != 0) | ~is_measured.all((-2, -1), keepdim=True)
+        noise = torch.fft.irfft2(torch.fft.rfft2(self.pack_planes(self.batch["convolution_noise"])) * support)
+        return noise * is_measured, self.sum_per_problem(is_measured * support.float().mean((-2, -1), keepdim=True))
 
 
 class SenseGroup(IterativeGroup):
@@ -160,13 +177,21 @@ class SenseGroup(IterativeGroup):
         coil_images = torch.fft.ifft2(values * (self.batch["weights"] / values.shape[-1]), norm="forward")
         return torch.view_as_real((coil_images * self.batch["maps"].conj()).sum(-3))
 
-    def draw_noise(self, envelope: Tensor) -> tuple[Tensor, Tensor]:
+    def get_unit_noise(self) -> tuple[Tensor, Tensor]:
         support = (self.batch["weights"] > 0) & (self.batch["maps"] != 0).any((-2, -1), keepdim=True)
-        return 2**0.5 * torch.randn_like(self.batch["maps"]) * support, 2 * self.sum_per_problem(support).float()
+        return torch.view_as_complex(self.batch["coil_noise"]) * support, 2 * self.sum_per_problem(support).float()
 
 
-def build_groups(batch: Batch, layout: BatchLayout) -> list[OperatorGroup]:
+def get_layout(batch: Batch) -> BatchLayout:
+    """Return the layout from the shapes alone, which costs no transfer from the device."""
+    colour_count = len(batch["colour_marker"]) if "colour_marker" in batch else 0
+    grey_count = len(batch["transfer"]) - colour_count
+    return BatchLayout(batch["signal"].shape[-1], len(batch["basis"]), grey_count, colour_count, len(batch["maps"]))
+
+
+def build_groups(batch: Batch) -> list[OperatorGroup]:
     """Return the groups, in the order of the batch's rows."""
+    layout = get_layout(batch)
     first = layout.diagonal_count
     second = first + layout.grey_convolution_count + layout.colour_convolution_count
     return [

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ampkit.backend.types import Array
-from ampkit.priors.imaging.numpy_backend import NumpyBackend
+from ampkit.priors.numpy_backend import NumpyBackend
 
 _CPU_BACKEND = NumpyBackend()
 
@@ -17,7 +17,8 @@ class _CpuKernel:
     """A kernel with its Winograd forms, which all passes of a training step share."""
 
     def __init__(self, weight: Tensor) -> None:
-        self.weight, self.forward_form = weight, _CPU_BACKEND.prepare_kernel(weight.detach().numpy())
+        self.weight = weight
+        self.forward_form = _CPU_BACKEND.prepare_kernel(weight.detach().numpy())
 
     @cached_property
     def backward_form(self) -> Array:
@@ -44,15 +45,18 @@ class _WinogradConvolution(torch.autograd.Function):
 class TorchBackend:
     """Args:
     feature_dtype: The precision of the convolutions. Everything outside the network stays in float32.
+    uses_winograd: Whether to use the NumPy backend's convolution on a CPU. It needs float32, and channel counts that
+        are multiples of 16.
     """
 
     namespace = torch
 
-    def __init__(self, feature_dtype: torch.dtype) -> None:
+    def __init__(self, feature_dtype: torch.dtype, uses_winograd: bool = True) -> None:
         self.feature_dtype = feature_dtype
+        self._uses_winograd = uses_winograd
 
     def prepare_kernel(self, kernel: Tensor) -> Tensor | _CpuKernel:
-        return _CpuKernel(kernel) if kernel.is_cpu else kernel
+        return _CpuKernel(kernel) if kernel.is_cpu and self._uses_winograd else kernel
 
     def convolve(
         self,

@@ -1,0 +1,1 @@
+"""Training of the two networks of an `ImagePrior`. It needs PyTorch and OpenCV."""
