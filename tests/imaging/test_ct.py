@@ -241,3 +241,15 @@ def test_find_support_holds_detached_part_outside_field_of_view():
     angles = np.arange(90) * np.pi / 90
     views = operators.Radon(65, angles, detector_count=44).forward(image).reshape(90, 44)
     assert sinograms.resize_images(sinograms.find_support(views, angles, 22, None), 65)[image > 0].all()
+
+
+@pytest.mark.parametrize("noise_std", [0, 0.003, 0.1])
+def test_has_negative_values_ignores_noise(noise_std, rng):
+    assert not sinograms.has_negative_values(add_noise(project(ANGLES), rng, noise_std))
+
+
+def test_reconstruct_ct_is_nonnegative_unless_data_disagree(rng):
+    sinogram = add_noise(project(ANGLES), rng, 0.003)
+    assert imaging.reconstruct_ct(sinogram, ANGLES).mean.min() == 0
+    fringed = sinogram - 0.7 * np.diff(sinogram, 2, prepend=0, append=0)  # Phase contrast adds a Laplacian.
+    assert imaging.reconstruct_ct(fringed, ANGLES).mean.min() < -0.1 * IMAGE.max()

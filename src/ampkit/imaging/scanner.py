@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ampkit.backend.types import Array
-from ampkit.imaging.sinograms import PreparedSlice
+from ampkit.imaging.sinograms import PreparedSlice, has_negative_values
 from ampkit.imaging.stripes import Stripes, refit_stripes
 from ampkit.operators import Mask, Operator
 from ampkit.operators.conjugate_gradient import LinearMap
@@ -37,7 +37,12 @@ class Scanner(Operator):
         if invalid_share > _MAX_IMPUTED_SHARE * projector.is_convolution:
             self.selection = self._is_valid.ravel()
             self._inner = Mask(projector.shape[0], self.selection) @ projector
-        self.measurements = np.stack([row.views for row in rows]).ravel()[self.selection]
+        views = np.stack([row.views for row in rows])
+        self.measurements = views.ravel()[self.selection]
+        self._lower_bound = None if has_negative_values(views) else 0.0
+        self._support = (
+            None if projector.support is None else np.tile(projector.support.ravel(), projector.signal_shape[:-2] or 1)
+        )
         super().__init__(projector.signal_shape, len(self.measurements))
 
     @property
@@ -65,7 +70,8 @@ class Scanner(Operator):
             views.reshape(-1)[self.selection] = y[0]
             stripes = list(map(self._refit_row, stripes, views, predicted, self._is_valid, strict=True))
             y = views.reshape(1, -1)[:, self.selection]
-        return SensorFit(self, y, lower_bound=0.0, learned=self.describe_stripes(stripes))
+        learned = self.describe_stripes(stripes)
+        return SensorFit(self, y, lower_bound=self._lower_bound, learned=learned, support=self._support)
 
     def _refit_row(self, initial: Stripes, views: Array, predicted: Array, is_valid: Array) -> Stripes:
         """Replace the `initial` correction of `views` by a refitted one, in place."""

@@ -18,6 +18,8 @@ _TRUNCATION_LEVEL = 0.1  # Edge values above this fraction of the peak mean that
 # The grid's side over the detector's when the object overfills it. Larger leaves less of a bright rim, and is slower.
 _TRUNCATED_GRID_FACTOR = 1.4
 _MAX_OVERHANG = 0.02  # Of the field of view's area. An object that only touches the detector's edge is confined to it.
+_MIN_RELATIVE_NOISE = 1e-3  # Of the peak. It stands in for rounding and interpolation in noiseless data.
+_MAX_NEGATIVE_SHARE = 1e-3  # Noise puts 3e-5 of the air below four standard deviations.
 _MAX_LINE_INTEGRAL = 20.0  # No detector measures a transmission below exp(-20).
 
 
@@ -123,6 +125,19 @@ def estimate_noise_std(views: Array) -> float:
         return 0.0
     rows = views.reshape(-1, views.shape[-1])
     return float(np.median(abs(np.diff(rows[:: len(rows) // 64 + 1], 2))) / (0.6745 * 6**0.5))
+
+
+def has_negative_values(views: Array) -> bool:
+    """Whether line integrals fall below zero or below the air's level, as drift and phase contrast make them."""
+    air = views[views < AIR_LEVEL * views.max()]
+    if len(air) < 2:
+        return False
+    noise_std = max(estimate_noise_std(air), _MIN_RELATIVE_NOISE * float(views.max()))
+    if np.mean(views < -4 * estimate_noise_std(views) - noise_std) > _MAX_NEGATIVE_SHARE:
+        return True
+    # Without a wide band of air, the values near zero are the object's own tails.
+    has_air = len(air) > views.size / 8
+    return has_air and bool(np.mean(views < np.median(air) - 4 * noise_std) > _MAX_NEGATIVE_SHARE)
 
 
 def find_truncated_edges(views: Array, noise_std: float | None = None) -> Array:
