@@ -98,7 +98,8 @@ class Analysis:
         """Whether too few measurements cover the entries so unevenly that the step's one σ cannot describe them."""
         problem = self._problem
         is_applicable = self.is_linear and self._row_count < self._column_count and problem.normalization.gain is None
-        return is_applicable and (problem.is_mask or compute_column_power_std(problem) > 0.7)
+        is_uneven = is_applicable and (problem.is_mask or compute_column_power_std(problem) > 0.7)
+        return is_uneven and problem.operator.decomposition() is not None
 
     @property
     def is_fourier_in_wavelets(self) -> bool:

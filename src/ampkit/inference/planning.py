@@ -15,7 +15,7 @@ from ampkit.solvers.expectation_propagation import ExpectationPropagation
 from ampkit.solvers.problem import Problem
 from ampkit.solvers.recurrent import Recurrent
 from ampkit.solvers.sampling import Sampler
-from ampkit.solvers.splitting import Splitting
+from ampkit.solvers.splitting import HoldoutSplitting, Splitting
 from ampkit.solvers.subbands import SubbandVAMP
 from ampkit.solvers.vamp import VAMP
 from ampkit.steps import StepTraits
@@ -96,7 +96,7 @@ PLANS: dict[StepKind, dict[OperatorKind, Plan]] = {
     },
     StepKind.DENOISER: {
         OperatorKind.COLORING: Plan(Splitting),
-        OperatorKind.UNEVEN: Plan(Splitting),
+        OperatorKind.UNEVEN: Plan(HoldoutSplitting),
         OperatorKind.IID_FOR_VAMP: Plan(VAMP, AMP),
         OperatorKind.IID: Plan(AMP, VAMP),
         OperatorKind.LINEAR: Plan(VAMP, Splitting, Status.DIVERGED),
@@ -112,7 +112,7 @@ PLANS: dict[StepKind, dict[OperatorKind, Plan]] = {
     },
     StepKind.NETWORK: {
         OperatorKind.SAMPLED: Plan(Sampler),
-        OperatorKind.UNEVEN: Plan(Splitting),
+        OperatorKind.UNEVEN: Plan(HoldoutSplitting),
         OperatorKind.UNMIXED: Plan(VAMP, calibration=Calibration.FITTED_ENSEMBLE),
         OperatorKind.IID_FOR_VAMP: Plan(VAMP, AMP, Status.DOES_NOT_FIT),
         OperatorKind.IID: Plan(AMP, VAMP, Status.DOES_NOT_FIT),
@@ -120,7 +120,7 @@ PLANS: dict[StepKind, dict[OperatorKind, Plan]] = {
     },
     StepKind.LEARNED: {
         OperatorKind.CLOSED_FORM: Plan(ExactSolver),
-        OperatorKind.UNEVEN: Plan(Splitting),
+        OperatorKind.UNEVEN: Plan(HoldoutSplitting),
         OperatorKind.FACTORIZABLE: Plan(ExpectationPropagation, calibration=Calibration.FITTED_ENSEMBLE),
         OperatorKind.UNMIXED: Plan(VAMP, calibration=Calibration.FITTED_ENSEMBLE),
         OperatorKind.UNDERDETERMINED: Plan(VAMP, calibration=Calibration.ENSEMBLE),

@@ -26,6 +26,7 @@ from ampkit.backend.types import Array, NamedArrays
 from ampkit.operators.base import Composition, Operator, Scaled
 from ampkit.operators.parameters import SensorFit, SupportsParameters
 from ampkit.operators.weighted import RowWeighted
+from ampkit.posterior import SpectralPosterior
 from ampkit.solvers.base import Fit, Message, Observations
 from ampkit.solvers.images import ImageSolver
 from ampkit.solvers.problem import Problem
@@ -42,6 +43,7 @@ _SIGMA_DECAY = 0.93  # A late decay makes ADMM converge for any bounded denoiser
 _SOLVE_TOLERANCE = 4e-2  # Of conjugate gradients. The next iteration corrects what a solve leaves.
 _MIN_RIDGE = 1e-3  # Smaller costs conjugate-gradient steps, and ADMM reaches the same fixed point.
 _NOISE_QUANTILE = 0.08  # The noise is read from this share of the windows.
+_HELD_OUT_SHARE = 0.03  # More gives a steadier σ, and leaves fewer measurements to fit.
 _NOMINAL_ERROR = 0.12  # In the same units as σ: the error bar to which the stopping test refers.
 
 
@@ -184,3 +186,52 @@ class Splitting(ImageSolver[SplittingState]):
     def get_learned_parameters(self, data: Observations, state: SplittingState) -> NamedArrays:
         entries = [sensor.fit.learned for sensor in state.sensors if sensor.fit is not None]
         return {name: np.array([entry[name] for entry in entries]) for name in (entries[0] if entries else ())}
+
+
+class HoldoutSplitting(Splitting):
+    """For any step behind a mask or very uneven columns, where ADMM's σ, which is tuned on images, does not apply.
+
+    Half-quadratic splitting continues to the end, at the σ that the error on a few held-out rows implies. Those are
+    orthonormal rows of the operator's decomposition, in which strong columns count no more than weak ones.
+    """
+
+    min_iterations = len(_WARM_UP_SIGMAS)
+    tolerance_range = 0.0, 0.1  # Its steps are short.
+
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem)
+        self._posterior = SpectralPosterior(self.operator, problem.spec.dtype)
+        rank = len(self._posterior.singular)
+        count = max(min(4, rank // 2), round(_HELD_OUT_SHARE * rank), 1)
+        self._held_out = create_probe_rng(problem.spec.seed).choice(rank, count, replace=False)
+
+    def _compute_residual(self, mean: Array, data: Observations) -> Array:
+        return self._posterior.prepare_target(data.y).values - self._posterior.svd.rows.apply(mean)
+
+    def _correct_mean(self, mean: Array, residual: Array, error: Array, data: Observations) -> Array:
+        """Weight each row by how far `error` exceeds its noise."""
+        weights = error / (error + data.min_noise_var / self._posterior.singular**2)
+        return mean + self._posterior.svd.rows.apply_adjoint(residual * cast_like(weights, residual))
+
+    def measure(
+        self, message: Message, data: Observations, state: SplittingState
+    ) -> tuple[Evidence, Fit, SplittingState]:
+        residual = self._compute_residual(message.mean, data)
+        error = compute_row_power(residual[:, self._held_out]) + TINY_SINGLE
+        residual[:, self._held_out] = 0
+        annealed = 4 * data.batch.power * 0.6 ** (state.iteration + 1)  # Heavy smoothing first fills large gaps.
+        variance = np.maximum(annealed, np.maximum(0.7 * error, self.problem.rate * data.min_noise_var))
+        evidence = Evidence(self._correct_mean(message.mean, residual, 10 * variance, data), 1 / variance)
+        level = error / self.problem.rate
+        return evidence, Fit(data.min_noise_var, level, level, level), state._replace(iteration=state.iteration + 1)
+
+    def apply_signal_step[S](
+        self, evidence: Evidence, data: Observations, state: SplittingState, step_state: S
+    ) -> tuple[Estimate, S]:
+        return self.problem.step.step(evidence, data.batch, step_state)  # The stopping test uses the step's variance.
+
+    def finalize(self, estimate: Estimate, data: Observations, state: SplittingState, step_state: object) -> Estimate:
+        """Restore every measurement, as far as its residual exceeds the noise."""
+        residual = self._compute_residual(estimate.mean, data)
+        error = np.maximum(compute_row_power(residual) - self.problem.rate * data.min_noise_var, TINY_SINGLE)
+        return estimate._replace(mean=self._correct_mean(estimate.mean, residual, error, data))
