@@ -23,12 +23,12 @@ from ampkit.backend.arrays import (
     square_magnitude,
 )
 from ampkit.backend.types import Array, NamedArrays
+from ampkit.channels import Gaussian
 from ampkit.operators.base import Composition, Operator, Scaled
 from ampkit.operators.parameters import SensorFit, SupportsParameters
 from ampkit.operators.weighted import RowWeighted
 from ampkit.posterior import SpectralPosterior
-from ampkit.solvers.base import Fit, Message, Observations
-from ampkit.solvers.images import ImageSolver
+from ampkit.solvers.base import Fit, Message, Observations, Solver
 from ampkit.solvers.problem import Problem
 from ampkit.steps import Estimate, Evidence, InitialEstimate
 
@@ -43,6 +43,7 @@ _SIGMA_DECAY = 0.93  # A late decay makes ADMM converge for any bounded denoiser
 _SOLVE_TOLERANCE = 4e-2  # Of conjugate gradients. The next iteration corrects what a solve leaves.
 _MIN_RIDGE = 1e-3  # Smaller costs conjugate-gradient steps, and ADMM reaches the same fixed point.
 _NOISE_QUANTILE = 0.08  # The noise is read from this share of the windows.
+_MIN_RELATIVE_VARIANCE = 1e-3  # Of the median. A wider range of row weights would stall conjugate gradients.
 _HELD_OUT_SHARE = 0.03  # More gives a steadier σ, and leaves fewer measurements to fit.
 _NOMINAL_ERROR = 0.12  # In the same units as σ: the error bar to which the stopping test refers.
 
@@ -63,7 +64,9 @@ class SplittingState(NamedTuple):
     noisy: Array  # The denoiser's last input. Less its output, this is ADMM's dual variable.
 
 
-class Splitting(ImageSolver[SplittingState]):
+class Splitting(Solver[SplittingState]):
+    """Treats the noise as white and Gaussian: after weighting rows of known variances, or on a channel's rough A x."""
+
     name = "splitting"
     min_iterations = 2 * len(_WARM_UP_SIGMAS)
     tolerance_range = 0.0, 0.05
@@ -72,6 +75,12 @@ class Splitting(ImageSolver[SplittingState]):
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
         spec = problem.spec
+        self._noise_ratio = 1.0  # The noise variance after weighting, over its mean before.
+        if isinstance(problem.channel, Gaussian):
+            variances = problem.channel.variance.repeat(problem.part_count)
+            precisions = 1 / np.maximum(variances, _MIN_RELATIVE_VARIANCE * np.median(variances[variances > 0]))
+            self._noise_ratio = float(1 / (precisions.mean() * variances.mean()))
+            self.operator = RowWeighted(self.operator, np.sqrt(precisions / precisions.mean()))
         rng = create_probe_rng(spec.seed, 0, ProbeStream.SPLITTING)
         # The operator's gain on a field with a photograph's spectrum converts the data's spread to the signal's.
         frequencies = np.ix_(*(fft.fftfreq(length, 1 / length) for length in spec.shape))
@@ -87,6 +96,10 @@ class Splitting(ImageSolver[SplittingState]):
             energy = self._compute_local_energy(self.operator, noise)
             self.is_measured = energy >= 0.1 * energy.mean()
             self.unit_noise_level = np.quantile(energy[self.is_measured], _NOISE_QUANTILE)
+
+    def _get_known_noise_var(self, data: Observations) -> Array:
+        """Return a column of the noise variance that is known. If the noise is learned, this is a lower bound."""
+        return data.min_noise_var + data.rough_noise_var * self._noise_ratio
 
     def _compute_local_energy(self, operator: Operator, residual: Array) -> Array:
         """Return the mean square, in windows of about 64 entries, of the detail in a residual's least-squares image."""
@@ -128,12 +141,13 @@ class Splitting(ImageSolver[SplittingState]):
         if isinstance(problem.source, SupportsParameters):
             sensors = [self._fit_sensor(problem.source, data, row, None) for row in range(len(mean))]
         else:
-            sensors = [_Sensor(self.operator, y) for y in self.get_measurements(data)[:, None]]
+            y = self.operator.weight_measurements(data.y) if isinstance(self.operator, RowWeighted) else data.y
+            sensors = [_Sensor(self.operator, row) for row in y[:, None]]
         y = np.concatenate([sensor.y for sensor in sensors])
         constant = self.operator.apply(problem.to_coefficients(np.ones_like(mean[:1])))
         level = y @ constant.conj().T / cast_like(square_magnitude(constant).sum() + 1e-6 * mean.shape[1], y)
         signal_std = np.sqrt(compute_row_power(y - level * constant) / self.field_gain + 1e-12 * data.batch.power)
-        noise_var = self.get_known_noise_var(data)
+        noise_var = self._get_known_noise_var(data)
         state = SplittingState(0, np.fromiter(sensors, object), signal_std, noise_var, mean)
         return self.compute_message(start.estimate), state
 
@@ -173,7 +187,7 @@ class Splitting(ImageSolver[SplittingState]):
                     sensors[row] = self._fit_sensor(sensor.fit.operator, data, row, mean)
         if self.problem.learns_noise and state.iteration <= warm_up_count:
             estimates = np.vstack(list(map(self._estimate_noise, sensors, mean, strict=True)))
-            noise_var = np.maximum(estimates, self.get_known_noise_var(data))
+            noise_var = np.maximum(estimates, self._get_known_noise_var(data))
         return state._replace(sensors=sensors, noise_var=noise_var)
 
     def apply_signal_step[S](
