@@ -99,10 +99,10 @@ def test_splitting_fits_operator_parameters(photo, rng):
     assert ampkit.recover(y[0], operator, denoisers.TotalVariation()).status == "does not fit"
 
 
-def test_holdout_splitting_recovers_steps_behind_uneven_columns(rng, error_db):
-    x = ampkit.priors.GaussBernoulli(0.05).sample((4, 400), rng).cumsum(1)
-    A = operators.random_matrix(200, 400, seed=rng) * rng.permutation(np.geomspace(0.2, 5, 400))
-    result = ampkit.recover(x @ A.T + 0.1 * rng.standard_normal((4, 200)), A, denoisers.TotalVariation())
-    assert (result.solver == "splitting").all()
-    assert error_db(result.mean, x) < -22
+def test_holdout_splitting_fills_mask_with_network(digits, error_db):
+    x = digits[:4].reshape(2, 2, 28, 28).swapaxes(1, 2).reshape(56, 56)
+    operator = operators.Mask.random(x.shape, 0.5)
+    result = ampkit.recover(operator.forward(x), operator, "mnist-best")
+    assert (result.solver, result.status) == ("splitting", "converged")
+    assert error_db(result.mean, x) < -10  # ADMM gives -8.
     assert 1 / 5 < np.mean((result.mean - x) ** 2) / result.variance.mean() < 3

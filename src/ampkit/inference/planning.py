@@ -96,7 +96,7 @@ PLANS: dict[StepKind, dict[OperatorKind, Plan]] = {
     },
     StepKind.DENOISER: {
         OperatorKind.COLORING: Plan(Splitting),
-        OperatorKind.UNEVEN: Plan(HoldoutSplitting),
+        OperatorKind.UNEVEN: Plan(Splitting),
         OperatorKind.IID_FOR_VAMP: Plan(VAMP, AMP),
         OperatorKind.IID: Plan(AMP, VAMP),
         OperatorKind.LINEAR: Plan(VAMP, Splitting, Status.DIVERGED),

@@ -15,7 +15,6 @@ from ampkit.backend.arrays import (
     TINY_DOUBLE,
     TINY_SINGLE,
     ProbeStream,
-    as_complex,
     cast_like,
     compute_row_power,
     create_probe_rng,
@@ -24,12 +23,14 @@ from ampkit.backend.arrays import (
 )
 from ampkit.backend.types import Array, NamedArrays
 from ampkit.channels import Gaussian
-from ampkit.operators.base import Composition, Operator, Scaled
-from ampkit.operators.parameters import SensorFit, SupportsParameters
+from ampkit.noise.sensor import KnownNoise, Sensor, Units
+from ampkit.operators.base import Operator
+from ampkit.operators.parameters import SupportsParameters
 from ampkit.operators.weighted import RowWeighted
 from ampkit.posterior import SpectralPosterior
 from ampkit.solvers.base import Fit, Message, Observations, Solver
 from ampkit.solvers.problem import Problem
+from ampkit.solvers.recurrent import get_known_noise, stack_entries
 from ampkit.steps import Estimate, Evidence, InitialEstimate
 
 # σ of each warm-up step, in units of the signal's standard deviation. A larger one fills gaps sooner.
@@ -43,22 +44,20 @@ _SIGMA_DECAY = 0.93  # A late decay makes ADMM converge for any bounded denoiser
 _SOLVE_TOLERANCE = 4e-2  # Of conjugate gradients. The next iteration corrects what a solve leaves.
 _MIN_RIDGE = 1e-3  # Smaller costs conjugate-gradient steps, and ADMM reaches the same fixed point.
 _NOISE_QUANTILE = 0.08  # The noise is read from this share of the windows.
-_MIN_RELATIVE_VARIANCE = 1e-3  # Of the median. A wider range of row weights would stall conjugate gradients.
 _HELD_OUT_SHARE = 0.03  # More gives a steadier σ, and leaves fewer measurements to fit.
 _NOMINAL_ERROR = 0.12  # In the same units as σ: the error bar to which the stopping test refers.
 
 
-class _Sensor(NamedTuple):
-    """One signal's measurement model, in working units."""
+class _FixedSensor(NamedTuple):
+    """What is read of a `Sensor`, for an operator without parameters."""
 
     operator: Operator
     y: Array  # (1, M)
-    fit: SensorFit | None = None  # In the user's units, if the operator has parameters.
 
 
 class SplittingState(NamedTuple):
     iteration: int
-    sensors: Array  # (batch,) `_Sensor` objects.
+    sensors: Array  # (batch,) objects with an `operator` and a `y`.
     signal_std: Array
     noise_var: Array
     noisy: Array  # The denoiser's last input. Less its output, this is ADMM's dual variable.
@@ -75,11 +74,12 @@ class Splitting(Solver[SplittingState]):
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
         spec = problem.spec
+        self._fits_parameters = isinstance(problem.source, SupportsParameters) and problem.basis is None
         self._noise_ratio = 1.0  # The noise variance after weighting, over its mean before.
         if isinstance(problem.channel, Gaussian):
-            variances = problem.channel.variance.repeat(problem.part_count)
-            precisions = 1 / np.maximum(variances, _MIN_RELATIVE_VARIANCE * np.median(variances[variances > 0]))
-            self._noise_ratio = float(1 / (precisions.mean() * variances.mean()))
+            precisions = get_known_noise(problem, 1.0).precisions
+            assert precisions is not None
+            self._noise_ratio = float(1 / (precisions.mean() * problem.channel.variance.mean()))
             self.operator = RowWeighted(self.operator, np.sqrt(precisions / precisions.mean()))
         rng = create_probe_rng(spec.seed, 0, ProbeStream.SPLITTING)
         # The operator's gain on a field with a photograph's spectrum converts the data's spread to the signal's.
@@ -110,39 +110,25 @@ class Splitting(Solver[SplittingState]):
         detail = square_magnitude(image - uniform_filter(image, 3, axes=axes))
         return np.ravel(uniform_filter(detail, round(64 ** (1 / max(len(axes), 1))), axes=axes))
 
-    def _estimate_noise(self, sensor: _Sensor, mean: Array) -> float:
+    def _estimate_noise(self, sensor: Sensor | _FixedSensor, mean: Array) -> float:
         """Where the image is flat, or the operator attenuates it, the residual is noise alone."""
         energy = self._compute_local_energy(sensor.operator, sensor.y - sensor.operator.apply(mean[None]))
         return float(np.quantile(energy[self.is_measured], _NOISE_QUANTILE) / self.unit_noise_level)
 
-    def _fit_sensor(self, source: Operator, data: Observations, row: int, mean: Array | None) -> _Sensor:
-        """Refit the parameters of `source`, which is in the user's units, to one signal's estimate."""
+    def _create_sensor(self, data: Observations, row: int) -> Sensor | _FixedSensor:
         problem = self.problem
-        assert isinstance(source, SupportsParameters)
+        operator = self.operator
         y = data.y[row : row + 1]
-        unit = data.unit[row].item()
-        estimate = None if mean is None else problem.to_signal(mean[row : row + 1]) * data.batch.unit[row].item()
-        fit = source.fit_parameters((as_complex(y) if problem.part_count == 2 else y) * unit, estimate)
-        operator: Operator = Scaled(fit.operator.for_signal(problem.spec.is_complex), 1 / problem.normalization.norm)
-        if problem.basis is not None:
-            operator = Composition(operator, problem.basis.H)
-        y = (fit.y / unit).astype(np.result_type(y, np.complex64) if problem.part_count == 2 else y.dtype).view(y.dtype)
-        weights = None if fit.weights is None else np.sqrt(fit.weights).repeat(problem.part_count)
-        if isinstance(self.operator, RowWeighted):
-            weights = self.operator.weights * (1 if weights is None else weights)
-        if weights is None:
-            return _Sensor(operator, y, fit)
-        weighted = RowWeighted(operator, weights)
-        return _Sensor(weighted, weighted.weight_measurements(y), fit)
+        if not self._fits_parameters:
+            return _FixedSensor(operator, operator.weight_measurements(y) if isinstance(operator, RowWeighted) else y)
+        precisions = operator.weights**2 if isinstance(operator, RowWeighted) else np.ones(y.size, np.float32)
+        units = Units(data.batch.unit[row].item(), data.unit[row].item())
+        return Sensor(problem.source, problem.operator, y, units, KnownNoise(precisions=precisions))
 
     def initialize_state(self, start: InitialEstimate, data: Observations) -> tuple[Message, SplittingState]:
         problem = self.problem
         mean = start.estimate.mean
-        if isinstance(problem.source, SupportsParameters):
-            sensors = [self._fit_sensor(problem.source, data, row, None) for row in range(len(mean))]
-        else:
-            y = self.operator.weight_measurements(data.y) if isinstance(self.operator, RowWeighted) else data.y
-            sensors = [_Sensor(self.operator, row) for row in y[:, None]]
+        sensors = [self._create_sensor(data, row) for row in range(len(mean))]
         y = np.concatenate([sensor.y for sensor in sensors])
         constant = self.operator.apply(problem.to_coefficients(np.ones_like(mean[:1])))
         level = y @ constant.conj().T / cast_like(square_magnitude(constant).sum() + 1e-6 * mean.shape[1], y)
@@ -167,28 +153,26 @@ class Splitting(Solver[SplittingState]):
             ridges = noise_var / sigma**2
         centers = 2 * message.mean - state.noisy if iteration > warm_up_count else message.mean
         noisy = np.array(message.mean)
-        for row, (operator, y, _) in enumerate(sensors):
-            residual = y - operator.apply(centers[row : row + 1])
-            noisy[row] += operator.solve_regularized(residual, max(ridges[row, 0], _MIN_RIDGE), _SOLVE_TOLERANCE)[0]
+        for row, sensor in enumerate(sensors):
+            residual = sensor.y - sensor.operator.apply(centers[row : row + 1])
+            ridge = max(ridges[row, 0], _MIN_RIDGE)
+            noisy[row] += sensor.operator.solve_regularized(residual, ridge, _SOLVE_TOLERANCE)[0]
         error = (_NOMINAL_ERROR * signal_std) ** 2
         fit = Fit(noise_var, noise_var + error, noise_var + error, error)
-        if sensors[0].fit is not None:
-            fit = fit._replace(model_error=np.array([[sensor.fit.model_error] for sensor in sensors]))
+        if self._fits_parameters:
+            fit = fit._replace(model_error=np.array([[sensor.compute_model_error(0.0)] for sensor in sensors]))
         return Evidence(noisy, sigma**-2), fit, state._replace(iteration=iteration + 1, noisy=noisy)
 
     def _update_model(self, mean: Array, data: Observations, state: SplittingState) -> SplittingState:
         """Refit the noise throughout the warm-up, and the operator's parameters in, at and after its end."""
         warm_up_count = len(_WARM_UP_SIGMAS)
-        sensors = state.sensors.copy()
-        noise_var = state.noise_var
-        if state.iteration in (warm_up_count // 2, warm_up_count, 3 * warm_up_count // 2):
-            for row, sensor in enumerate(state.sensors):
-                if sensor.fit is not None:
-                    sensors[row] = self._fit_sensor(sensor.fit.operator, data, row, mean)
-        if self.problem.learns_noise and state.iteration <= warm_up_count:
-            estimates = np.vstack(list(map(self._estimate_noise, sensors, mean, strict=True)))
-            noise_var = np.maximum(estimates, self._get_known_noise_var(data))
-        return state._replace(sensors=sensors, noise_var=noise_var)
+        if self._fits_parameters and state.iteration in (warm_up_count // 2, warm_up_count, 3 * warm_up_count // 2):
+            for sensor, row in zip(state.sensors, mean, strict=True):
+                sensor.refit(row[None])
+        if not self.problem.learns_noise or state.iteration > warm_up_count:
+            return state
+        estimates = np.vstack(list(map(self._estimate_noise, state.sensors, mean, strict=True)))
+        return state._replace(noise_var=np.maximum(estimates, self._get_known_noise_var(data)))
 
     def apply_signal_step[S](
         self, evidence: Evidence, data: Observations, state: SplittingState, step_state: S
@@ -198,12 +182,11 @@ class Splitting(Solver[SplittingState]):
         return Estimate(estimate.mean, np.broadcast_to(variance, estimate.mean.shape)), step_state
 
     def get_learned_parameters(self, data: Observations, state: SplittingState) -> NamedArrays:
-        entries = [sensor.fit.learned for sensor in state.sensors if sensor.fit is not None]
-        return {name: np.array([entry[name] for entry in entries]) for name in (entries[0] if entries else ())}
+        return stack_entries([sensor.describe(0.0) for sensor in state.sensors]) if self._fits_parameters else {}
 
 
 class HoldoutSplitting(Splitting):
-    """For any step behind a mask or very uneven columns, where ADMM's σ, which is tuned on images, does not apply.
+    """For a prior behind a mask or very uneven columns, where ADMM loses accuracy or diverges.
 
     Half-quadratic splitting continues to the end, at the σ that the error on a few held-out rows implies. Those are
     orthonormal rows of the operator's decomposition, in which strong columns count no more than weak ones.
