@@ -175,7 +175,7 @@ def _compute_sites(
     score, curvature, _, state = evaluate_likelihood(problem, mean[None], variance[None], data, state)
     min_slack = _MIN_NOISE_SHARE * np.median(variance)
     state = state._replace(
-        slack=np.maximum(state.excess_variance, min_slack) if problem.learns_noise else data.noise_var
+        excess_variance=np.maximum(state.excess_variance, min_slack) if problem.learns_noise else data.noise_var
     )
     # A count of zero has a slope but no curvature, which no Gaussian site can express.
     if (noise_var := problem.channel.compute_noise_variance((mean + score[0] * variance) * unit)) is not None:
