@@ -118,6 +118,7 @@ def reconstruct_ct(
     """Reconstruct attenuation per pixel from parallel-beam, fan-beam or cone-beam projections."""
     import numpy as np
 
+    from ampkit.imaging.sinograms import check_sinogram
     from ampkit.io.ct import read_scan
     from ampkit.streaming import adapters
     from ampkit.streaming.slices import PlaneArgument, SliceJob
@@ -150,12 +151,15 @@ def reconstruct_ct(
     arguments = {name: PlaneArgument(rows, np.arange(slice_count)) for name, rows in fields.items() if rows is not None}
     centers = None if scan.center is None else np.full(slice_count, scan.center)
     try:
+        if scan.flat is None:  # Refuses counts before any work.
+            check_sinogram(scan.projections[slice_count // 2], radians)
         if center is not None:
             centers = _read_centers(center, slice_count)
         elif centers is None and slice_count > 1:  # One slice finds its own, with that error in its variance.
             centers = _estimate_centers(scan, radians, beam)
     except ValueError as error:
-        raise ValueError(f"{source}: {error}") from None
+        hint = next((f" (--{name})" for name in ("flat", "degrees") if name in str(error)), "")
+        raise ValueError(f"{source}: {error}{hint}") from None
     if centers is not None:
         arguments["center"] = PlaneArgument(*np.unique(centers, return_inverse=True))
     job_options = {"angles": radians, "size": size, "geometry": beam} | ({"ndim": 3} if depth_axis else {})

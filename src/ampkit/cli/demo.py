@@ -11,7 +11,7 @@ from ampkit.cli.reporting import print_report
 
 
 def run_demo(
-    kind: Annotated[str, typer.Argument(metavar="[digits|photo|mri|ct]", help="Which demo.")] = "digits",
+    kind: Annotated[str, typer.Argument(metavar="[digits|photo|mri|ct|volume]", help="Which demo.")] = "digits",
     image: Annotated[str | None, typer.Argument(metavar="[IMAGE]", help="For photo: your own picture.")] = None,
     rate: Annotated[
         float | None, typer.Option(help="Measurements per pixel: by default 0.1, 0.17, 0.25 or 0.15, respectively.")
@@ -20,13 +20,18 @@ def run_demo(
     seed: options.Seed = 0,
     as_json: options.Json = False,
 ) -> None:
-    """Measure and recover digits, a photograph, an MRI slice or a CT phantom; print a table and write a picture."""
+    """Measure and recover digits, a photograph, an MRI slice, a CT phantom or a z-stack.
+
+    It prints a table and writes a picture.
+    """
     from ampkit import demos
     from ampkit.backend import checks
 
-    checks.check_choice("the demo", kind, ("digits", "photo", "mri", "ct"))
+    checks.check_choice("the demo", kind, ("digits", "photo", "mri", "ct", "volume"))
     if kind != "photo" and image is not None:
         raise ValueError(f"only 'ampkit demo photo' takes an image, got {image} for {kind}")
+    if kind == "volume" and rate is not None:
+        raise ValueError(f"'ampkit demo volume' measures every voxel, so it takes no --rate, got {rate}")
     output = output or Path(f"ampkit-{kind}.png")
     options.check_outputs([image], picture=output)
     arguments = {"path": image, "rate": None if rate is None else checks.check_number("--rate", rate, 0, 1, "(]")}

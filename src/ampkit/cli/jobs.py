@@ -164,7 +164,7 @@ def add_job_options(has_preview: bool) -> Callable[[Callable[..., Any]], Callabl
                         slab_depth,
                         has_picture=picture is not None,
                         show_passes=scheduler is None and sys.stderr.isatty(),
-                        prior=_apply_spacing(step, job),
+                        prior=step,
                         noise_var=noise_var,
                         max_iterations=max_iterations,
                         device=device,
@@ -192,19 +192,13 @@ def get_voxel_size(geometry: Geometry, depth_axis: str | None) -> tuple[float, .
     return geometry.get_spacing("ZYX") if depth_axis == "Z" else None
 
 
-def _apply_spacing(step: SignalStep | None, job: SliceJob) -> SignalStep | None:
-    spacing = get_voxel_size(job.geometry, job.depth_axis)
-    if spacing and isinstance(step, ampkit.denoisers.TotalVariation | ampkit.denoisers.WaveletShrinkage):
-        return type(step)(spacing=spacing)
-    return step
-
-
 def _draw_result(job: SliceJob, mean: list[Array], variance: list[Array], arguments: dict[str, Array]) -> Figure:
     from ampkit.plots.estimates import compute_zero_filled
 
     if len(mean) > 1:
-        axes = f"{job.depth_axis}YX"
-        return ampkit.plots.draw_sections(mean, variance, get_voxel_size(job.geometry, job.depth_axis), axes)
+        axes = "TYX" if job.depth_axis == "T" else "ZYX"
+        voxel_size = get_voxel_size(job.geometry, job.depth_axis)
+        return ampkit.plots.draw_sections({"result": mean}, variance, voxel_size, axes)
     panels = dict(list(arguments.items())[:1])
     if "kspace" in arguments:
         zero_filled = compute_zero_filled(arguments["kspace"], arguments.get("coordinates"), mean[0].shape)

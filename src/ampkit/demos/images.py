@@ -11,10 +11,8 @@ from scipy import fft
 import ampkit
 from ampkit.backend.arrays import draw_gaussian_noise
 from ampkit.backend.types import Array
-from ampkit.demos.support import Demo, import_demo_module, time_recovery
+from ampkit.demos.support import Demo, compare_results, import_demo_module, time_recovery
 from ampkit.io.orientation import read_signals
-from ampkit.metrics import to_decibels
-from ampkit.plots.canvas import to_real
 from ampkit.plots.estimates import compute_zero_filled
 from ampkit.result import Iterate, Result
 
@@ -90,22 +88,6 @@ def run_ct_demo(rate: float = 0.15, seed: int = 0) -> Demo:
 def _compare(
     report: dict[str, object], truth: Array, baselines: dict[str, Array], results: dict[str, tuple[Result, float]]
 ) -> Demo:
-    images = baselines | {name: result.mean for name, (result, _) in results.items()}
-    mse = {name: float(np.mean((to_real(image) - truth) ** 2)) for name, image in images.items()}
-    psnr = {name: float(-to_decibels(value)) for name, value in mse.items()}
-    rows = [
-        {
-            "denoiser": name,
-            "psnr_db": psnr[name],
-            "mse": mse[name],
-            "reported_variance": float(result.variance.mean()),
-            "status": str(result.status),
-            "iterations": result.iterations,
-            "seconds": seconds,
-        }
-        for name, (result, seconds) in results.items()
-    ]
-    baseline_name, (last_result, _) = next(iter(baselines)), list(results.values())[-1]
-    report = report | {"baseline": baseline_name, "baseline_psnr_db": psnr[baseline_name], "results": rows}
-    panels = {"truth": truth} | {f"{name}: {psnr[name]:.1f} dB": image for name, image in images.items()}
-    return report, ampkit.plots.draw_reconstruction(panels, last_result.variance, (0, 1))
+    comparison, panels = compare_results(truth, baselines, results)
+    last_result, _ = list(results.values())[-1]
+    return report | comparison, ampkit.plots.draw_reconstruction(panels, last_result.variance, (0, 1))

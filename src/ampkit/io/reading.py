@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ampkit.backend import checks
 from ampkit.backend.types import Array, PathName
-from ampkit.io import bart, binary, tables, text
+from ampkit.io import audio, bart, binary, tables, text
 from ampkit.io.entries import Entries, Entry, FileArray
 from ampkit.io.errors import ContentError, FileError, wrap_file_errors
 from ampkit.io.frames import FrameList
@@ -36,6 +36,7 @@ _SINGLE_ARRAY_READERS: dict[str, Callable[[Path, bool], FileArray]] = {
     ".npy": binary.read_npy,
     ".mtx": binary.read_matrix_market,
     ".mtx.gz": binary.read_matrix_market,
+    ".wav": lambda path, lazy: audio.read_wav(path).samples,
     ".cfl": bart.read_cfl,
     **dict.fromkeys(NIFTI_SUFFIXES, _read_nifti),
 }

@@ -78,31 +78,33 @@ def draw_reconstruction(
 
 
 def draw_sections(
-    means: Sequence[Array], variances: Sequence[Array], voxel_size: Sequence[float] | None = None, axes: str = "ZYX"
+    volumes: dict[str, Sequence[Array]],
+    variances: Sequence[Array],
+    voxel_size: Sequence[float] | None = None,
+    axes: str = "ZYX",
 ) -> Figure:
-    """Draw three orthogonal sections of a volume, above their standard deviations.
+    """Draw three orthogonal sections of each volume in a row, followed by the standard deviations of the last one.
 
     Args:
-        means: The sections across the first, the second and the third axis, such as `volume[k]`, `volume[:, j]` and
+        volumes: For each title, the sections across the three axes, such as `volume[k]`, `volume[:, j]` and
             `volume[:, :, i]`. They may have colour last.
-        variances: Their variances.
+        variances: The variances of the last volume's sections.
         voxel_size: The step along each axis, which sets the sections' proportions. By default, voxels are cubic.
         axes: A letter for each axis, for the titles.
     """
     steps = voxel_size or (1, 1, 1)
-    stds = [_compute_std(variance) for variance in variances]
-    limits = _compute_limits(np.concatenate([to_real(mean).ravel() for mean in means]))
-    std_limits = 0, _compute_limits(np.concatenate([std.ravel() for std in stds]))[1]
-    figure, cells = grid(2, 3, _PANEL_INCHES + 0.25, _PANEL_INCHES)
-    for index, (rows, columns) in enumerate([(1, 2), (0, 2), (0, 1)]):
-        title = f"{axes[columns]}{axes[rows]} section".lower()
-        image = show_image(cells[0, index], means[index], title, limits)
-        std_image = show_image(cells[1, index], stds[index], "standard deviation", std_limits, "magma")
-        proportion = stds[index].shape[0] / stds[index].shape[1] * steps[rows] / steps[columns]
-        for cell in cells[:, index]:  # A few planes would be a thin strip.
-            cell.set(aspect="auto", box_aspect=float(np.clip(proportion, 0.2, 5)))
-    figure.colorbar(image, ax=list(cells[0]), shrink=0.8)
-    figure.colorbar(std_image, ax=list(cells[1]), shrink=0.8)
+    rows = {**volumes, "standard deviation": [_compute_std(variance) for variance in variances]}
+    figure, cells = grid(len(rows), 3, _PANEL_INCHES, 0.8 * _PANEL_INCHES)
+    for row, (title, sections) in zip(cells, rows.items(), strict=True):
+        is_std = title not in volumes
+        low, high = _compute_limits(np.concatenate([to_real(section).ravel() for section in sections]))
+        for cell, section, (first, second) in zip(row, sections, [(1, 2), (0, 2), (0, 1)], strict=True):
+            label = f"{axes[second]}{axes[first]}".lower() if cell.get_subplotspec().is_first_row() else ""
+            drawn = show_image(cell, section, label, (0 if is_std else low, high), "magma" if is_std else "gray")
+            proportion = section.shape[0] * steps[first] / (section.shape[1] * steps[second])
+            cell.set(aspect="auto", box_aspect=float(np.clip(proportion, 0.2, 5)))  # Few planes would be a thin strip.
+        row[0].set_ylabel(title, fontsize=9, parse_math=False)
+        figure.colorbar(drawn, ax=list(row), shrink=0.8)
     return figure
 
 

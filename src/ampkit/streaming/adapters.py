@@ -36,10 +36,14 @@ def find_cone_band(beam: Any, row_count: int, detector_count: int, slab: slice) 
 
 
 def preview_ct(arguments: dict[str, Any], plane_index: int) -> Preview:
-    if arguments.pop("ndim", 2) == 2:
-        return ampkit.imaging.preview_ct(**arguments)
-    images, learned = ampkit.imaging.preview_ct(**arguments, slices=[plane_index])
-    return images[0], learned
+    is_volume = arguments.pop("ndim", 2) == 3
+    if isinstance(arguments["geometry"], ampkit.operators.ConeBeam):
+        images, learned = ampkit.imaging.preview_ct(**arguments, slices=[plane_index])
+        return images[0], learned
+    if is_volume:
+        for name in arguments.keys() & {"sinogram", "flat", "dark", "center"}:
+            arguments[name] = arguments[name][plane_index] if arguments[name].ndim else arguments[name]
+    return ampkit.imaging.preview_ct(**arguments)
 
 
 def preview_mri(arguments: dict[str, Any], plane_index: int) -> Preview:

@@ -14,7 +14,7 @@ from ampkit.io import records
 from ampkit.io.reading import split_source
 from ampkit.operators import Matrix, Operator, as_operator
 
-_CHANNEL_NAMES = ("sign", "magnitude", "poisson", "outliers", "quantizer")
+_CHANNEL_NAMES = ("sign", "magnitude", "poisson", "outliers", "quantizer", "clipping")
 
 
 def parse_channel(text: str) -> channels.Channel:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ampkit.backend.types import Array, Shape
-from ampkit.io.chunked import ChunkedArray, LabeledArray
+from ampkit.io.chunked import ChunkedArray, LabeledArray, as_chunked_array
 from ampkit.io.estimates import (
     ESTIMATE_SUFFIXES,
     check_estimate_output,
@@ -68,6 +68,9 @@ def summarize_diagnostics(fields: Mapping[str, ChunkedArray]) -> dict[str, Any]:
         for name, field in fields.items()
         if name.startswith(LEARNED_PREFIX) and (value := _summarize_field(field)) is not None
     }
+    if centers := fields.get(f"{LEARNED_PREFIX}center"):  # A volume has one for each slice.
+        learned["center"] = _summarize_field(as_chunked_array(centers.to_array().ravel()))
+    learned.pop("noise_var", None)
     return summary | {"misfit_cause": learned.pop("misfit_cause", None), "learned": learned}
 
 
