@@ -123,6 +123,64 @@ def test_ct_takes_angles_and_geometry_from_options(reconstruct, sinogram, angles
     )
 
 
+def test_ct_takes_a_center_for_each_slice_and_flags_an_unusable_one(run_command, sinogram):
+    np.save("stack.npy", [sinogram, np.nan * sinogram, np.roll(sinogram, -2, 1)])
+    report = run_command("ct stack.npy --arc 180 --center 19,17 --prior total-variation -o x.npz", 3)
+    result = np.load("x.npz")
+    assert (report["status"]["undetermined"], result["status"][1]) == (1, "undetermined")
+    np.testing.assert_array_equal(result["learned_center"][::2], [19, 17])
+    np.testing.assert_allclose(result["mean"][2], result["mean"][0], atol=0.01)
+
+
+def test_ct_prints_cause_of_misfit(run_command, sinogram):
+    np.save("sinogram.npy", sinogram)
+    stdout = run_command("ct sinogram.npy --arc 180 --center 14 --prior total-variation -o x.npz", 3, as_json=False)
+    assert "does not fit" in stdout and "likely cause: the rotation center" in stdout
+
+
+def test_ct_preview_reconstructs_middle_slice(run_command, sinogram):
+    np.save("stack.npy", [0 * sinogram + np.nan, sinogram, 2 * sinogram])
+    report = run_command("ct stack.npy --arc 180 --preview -o x.npz --picture x.png")
+    expected, _ = imaging.preview_ct(sinogram, np.radians(7.5 * np.arange(24)), report["center"])
+    np.testing.assert_allclose(np.load("x.npz")["mean"], expected, atol=1e-6)
+    assert report["center"] == pytest.approx(19, abs=0.3) and report["estimated_seconds"] > 0
+    run_command("ct stack.npy --arc 180 --prior total-variation --max-iterations 1 -o x.npz", 3)
+    assert "does not replace a finished result" in run_command("ct stack.npy --arc 180 --preview -o x.npz", 2)
+
+
+def test_ct_cone_beam_slabs_match_whole_volume(run_command):
+    z, y, x = np.ogrid[-20:20, -8:8, -8:8]
+    volume, angles = 0.05 * ((z / 17) ** 2 + ((y - 1) / 5) ** 2 + (x / 4) ** 2 < 1), np.arange(16) * np.pi / 8
+    operator = ampkit.operators.Radon(volume.shape, angles, geometry=ampkit.operators.ConeBeam(120, 240, 2))
+    np.save("scan.npy", operator.forward(volume).reshape(40, 16, 16))
+    line = "ct scan.npy --arc 360 --cone-beam 120 240 2 --prior total-variation"
+    assert run_command(f"{line} --slab-depth 26 -o slabs.npz", (0, 3))["slabs"] == 2
+    run_command(f"{line} -o whole.npz --picture whole.png", (0, 3))
+    run_command(f"{line} --preview -o preview.npz")
+    errors = {name: np.std(np.load(f"{name}.npz")["mean"] - volume, (1, 2)) for name in ("slabs", "whole")}
+    assert errors["slabs"].max() < 1.2 * errors["whole"].max() < 0.01
+    assert np.std(np.load("preview.npz")["mean"] - volume[20]) < 0.01
+
+
+def test_mri_takes_separate_calibration(reconstruct, images, rng):
+    maps = np.exp(2j * rng.random((3, 1, 1)) * np.linspace(-1, 1, 29)) * np.ones((32, 1)) / 3**0.5
+    kspace = np.fft.fftshift(np.fft.fft2(np.fft.ifftshift(maps * images[0], (1, 2)), norm="ortho"), (1, 2))
+    sampled, reference = kspace * (np.arange(29) % 2), kspace[:, 6:26, 4:24]
+    np.savez("scan.npz", kspace=sampled, reference=reference)
+    result = reconstruct("mri scan.npz --calibration scan.npz:reference")[0]
+    assert_matches(result, imaging.reconstruct_mri(sampled, calibration=reference, **FAST_OPTIONS))
+
+
+def test_mri_keeps_dimensions_of_bart_volume(run_command, rng):
+    volume = ndimage.gaussian_filter(rng.random((5, 12, 10)), 1)
+    Path("k.cfl").write_bytes(
+        np.fft.fftshift(np.fft.fftn(np.fft.ifftshift(volume), norm="ortho")).astype("c8").tobytes("F")
+    )
+    Path("k.hdr").write_text("# Dimensions\n5 12 10\n")
+    assert run_command("mri k.cfl --prior total-variation --noise-var 1e-8 -o x.cfl", (0, 3))["signals"] == 1
+    np.testing.assert_allclose(ampkit.io.read_array("x.cfl"), volume, atol=1e-2)
+
+
 def test_denoise_resumes_after_invalid_slice(run_command, images):
     line = "denoise stack.npy --prior total-variation -o x.nii"
     np.save("stack.npy", np.concatenate([images, np.nan * images[:1]]))
@@ -139,6 +197,10 @@ def test_denoise_resumes_after_invalid_slice(run_command, images):
         ("ct gray.npy", "--angles FILE or --arc"),
         ("ct gray.npy --angles degrees.npy", "degrees"),
         ("ct gray.npy --angles color.npy", "12 views"),
+        ("ct counts.npy --arc 180", "(--flat)"),
+        ("ct gray.npy --arc 180 --flat 2 --center 1,2,3", "--center must"),
+        ("ct gray.npy --arc 180 --flat 2 --cone-beam 50 60 1", "at least 2 planes"),
+        ("ct rows.npy --arc 360 --flat 2 --cone-beam 2 60 30", "source"),
         ("mri gray.npy", "complex"),
         ("mri lone.cfl", "lone.hdr"),
         ("denoise color.npy", "--channel-axis"),
@@ -150,6 +212,8 @@ def test_denoise_resumes_after_invalid_slice(run_command, images):
 def test_imaging_commands_report_bad_input(run_command, line, message):
     np.save("gray.npy", np.ones((12, 12)))
     np.save("color.npy", np.ones((12, 12, 3)))
+    np.save("counts.npy", np.tile(np.uint16(20000 * (1 - 0.8 * np.hanning(12) ** 2)), (12, 1)))
+    np.save("rows.npy", np.ones((4, 12, 12)))
     np.save("zero.npy", np.zeros((3, 3)))
     np.save("degrees.npy", 15.0 * np.arange(12))
     Path("lone.cfl").write_bytes(bytes(64))

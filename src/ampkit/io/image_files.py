@@ -84,7 +84,8 @@ def _select_png_range(
         clipped_count += int(np.count_nonzero(overshoot > 0))
         is_in_range &= not np.any(overshoot > _MAX_RELATIVE_OVERSHOOT * white)
         # A full scale states the range. Without one, only estimation error may leave it.
-        is_in_range &= bool(geometry.full_scale) or not np.any(overshoot > _MAX_OVERSHOOT_STDS * np.sqrt(variances))
+        stds = np.sqrt(np.nan_to_num(variances))
+        is_in_range &= bool(geometry.full_scale) or not np.any(overshoot > _MAX_OVERSHOOT_STDS * stds)
     if low == high:
         low, high = min(low, 0.0), max(high, 0.0)
     if low == high or (is_in_range and (geometry.full_scale or high - low >= level_count**-0.5)):

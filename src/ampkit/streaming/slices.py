@@ -1,6 +1,8 @@
 """Reconstructing the images of a file, one slice or one slab of a volume in each chunk."""
 
+import glob
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from math import prod
@@ -14,8 +16,10 @@ from ampkit.backend.progress import show_progress
 from ampkit.backend.tasks import TaskClient
 from ampkit.backend.types import Array, NamedArrays, Shape
 from ampkit.io.chunked import ChunkedArray, LabeledArray, as_chunked_array
+from ampkit.io.errors import FileError
 from ampkit.io.geometry import Geometry
 from ampkit.io.lazy import LazyArray
+from ampkit.io.records import get_file_kind, read_fields
 from ampkit.result import Result, Status
 from ampkit.streaming.chunks import ChunkedJob, run_chunks
 from ampkit.streaming.outputs import IMAGE_FIELDS, LEARNED_PREFIX, check_image_output, write_image_result
@@ -24,6 +28,7 @@ from ampkit.streaming.slabs import blend_slabs, plan_slabs
 type Arguments = dict[str, Any]
 
 CONTEXT_PLANE_COUNT = 6  # On each side of a slab, for the prior.
+_PREVIEW_STATUS = "preview"
 
 
 class PlaneArgument(NamedTuple):
@@ -249,6 +254,11 @@ def run_preview(job: SliceJob, output: Path, inputs: Sequence[Path] = ()) -> dic
     axes = job.geometry.plane_axes
     geometry = job.geometry.select_middle_plane()
     check_image_output(output, geometry, job.is_complex, inputs)
+    with suppress(FileError):  # Any other file is the user's to replace.
+        is_result = get_file_kind(output) == "result"
+        if is_result and read_fields(output, "status")["status"][0] != _PREVIEW_STATUS:
+            raise OSError(f"cannot write {output}: a preview does not replace a finished result")
+    inputs = [*inputs, *output.parent.glob(f"{glob.escape(output.stem)}-[0-9]*")]  # Nor does it delete one's files.
     planes = job.list_planes()
     middle, depth = planes.shape[1] // 2, planes.shape[1]
     margin = depth if job.margin is None else 0 if job.find_band else job.margin
@@ -263,7 +273,7 @@ def run_preview(job: SliceJob, output: Path, inputs: Sequence[Path] = ()) -> dic
     arrays = {"mean": mean, "variance": np.full(mean.shape, np.nan, mean.real.dtype)}
     images = {name: LabeledArray(as_chunked_array(values), axes, len(axes)) for name, values in arrays.items()}
     learned = dict(learned)
-    fields = {"status": np.array(["preview"]), "noise_var": np.array([learned.pop("noise_var", np.nan)], float)}
+    fields = {"status": np.array([_PREVIEW_STATUS]), "noise_var": np.array([learned.pop("noise_var", np.nan)], float)}
     diagnostics = {name: as_chunked_array(values) for name, values in (fields | _convert_learned(learned)).items()}
     summary = write_image_result(output, images, diagnostics, geometry, axes, inputs)
     preview = {"mean": [mean], "variance": [None], "arguments": arguments if job.depth_axis is None else {}}
