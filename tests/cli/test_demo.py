@@ -18,7 +18,7 @@ def test_demo_photo_recovers_given_image(run_command, photo):
     assert Path("ampkit-photo.png").exists()
 
 
-@pytest.mark.parametrize("kind", ["mri", "ct"])
+@pytest.mark.parametrize("kind", ["mri", "ct", "volume"])
 def test_demo_instrument_beats_baseline(run_command, kind):
     report = run_command(f"demo {kind}")
     assert report["results"][0]["psnr_db"] > report["baseline_psnr_db"] + 3

@@ -1,5 +1,6 @@
 """The imaging commands against `ampkit.imaging`, on small inputs and with a fast denoiser."""
 
+from contextlib import nullcontext
 from pathlib import Path
 
 import h5py
@@ -219,3 +220,25 @@ def test_imaging_commands_report_bad_input(run_command, line, message):
     Path("lone.cfl").write_bytes(bytes(64))
     assert message in run_command(f"{line} --prior total-variation -o x.npz", 2)
     assert not list(Path().glob("*x.npz*"))
+
+
+def test_deconvolve_runs_slabs_on_workers(run_command, rng):
+    volume = ndimage.gaussian_filter(rng.random((40, 12, 12)), 2).astype(np.float32)
+    psf = np.ones((3, 3, 3)) / 27
+    np.savez("a.npz", image=ndimage.convolve(volume, psf) + 1e-3 * rng.standard_normal(volume.shape), psf=psf)
+    line = "deconvolve a.npz:image --psf a.npz:psf --prior total-variation --max-iterations 4 --slab-depth 28"
+    run_command(f"{line} -o serial.npz", (0, 3))
+    assert run_command(f"{line} --workers 2 -o parallel.npz", (0, 3))["slabs"] == 2
+    np.testing.assert_allclose(np.load("parallel.npz")["mean"], np.load("serial.npz")["mean"], atol=1e-5)
+    assert np.std(np.load("serial.npz")["mean"] - volume) < 0.3 * volume.std()
+    run_command(f"{line} --preview -o preview.npz")
+    assert np.std(np.load("preview.npz")["mean"] - volume[20]) < 0.5 * volume.std()
+
+
+def test_one_slice_shows_its_passes_on_a_terminal(run_command, images, monkeypatch):
+    amounts = []
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    monkeypatch.setattr("ampkit.streaming.slices.show_progress", lambda *_, **__: nullcontext(amounts.append))
+    np.savez("a.npz", image=images[0], psf=np.ones((3, 3)))
+    run_command("deconvolve a.npz:image --psf a.npz:psf -o x.npz", (0, 3))
+    assert sum(amounts) == np.load("x.npz")["iterations"] > 1

@@ -80,7 +80,8 @@ class Settings:
             return geometry
         if not all(0 < size < float("inf") for size in self.voxel_size):
             raise ValueError(f"--voxel-size must be positive, got {self.voxel_size}")
-        sizes = dict(zip("ZYX", self.voxel_size, strict=True))
+        # NIfTI calls its first axis x, which is the rows here.
+        sizes = dict(zip("ZXY" if geometry.format == "nifti" else "ZYX", self.voxel_size, strict=True))
         # Dots per inch describe a print, and unit steps with no unit are a writer's default.
         is_placeholder = geometry.unit == "inch" or (geometry.unit is None and set(geometry.spacing.values()) <= {1})
         if is_placeholder:
@@ -196,9 +197,8 @@ def _draw_result(job: SliceJob, mean: list[Array], variance: list[Array], argume
     from ampkit.plots.estimates import compute_zero_filled
 
     if len(mean) > 1:
-        axes = "TYX" if job.depth_axis == "T" else "ZYX"
         voxel_size = get_voxel_size(job.geometry, job.depth_axis)
-        return ampkit.plots.draw_sections({"result": mean}, variance, voxel_size, axes)
+        return ampkit.plots.draw_sections({"result": mean}, variance, voxel_size)
     panels = dict(list(arguments.items())[:1])
     if "kspace" in arguments:
         zero_filled = compute_zero_filled(arguments["kspace"], arguments.get("coordinates"), mean[0].shape)

@@ -12,6 +12,7 @@ from ampkit.plots.canvas import grid, show_image, to_real
 _MAX_IMAGE_COUNT, _MAX_CURVE_COUNT, _MAX_COLUMN_COUNT = 10, 4, 5
 _OUTLIER_FRACTION = 0.001  # Saturated at each end of a colour map, so that a few pixels do not set the contrast.
 _PANEL_INCHES = 3.6
+_SECTION_AXES = {"one plane": (1, 2), "one row of each plane": (0, 2), "one column of each plane": (0, 1)}
 
 
 def recoveries(
@@ -81,7 +82,6 @@ def draw_sections(
     volumes: dict[str, Sequence[Array]],
     variances: Sequence[Array],
     voxel_size: Sequence[float] | None = None,
-    axes: str = "ZYX",
 ) -> Figure:
     """Draw three orthogonal sections of each volume in a row, followed by the standard deviations of the last one.
 
@@ -90,7 +90,6 @@ def draw_sections(
             `volume[:, :, i]`. They may have colour last.
         variances: The variances of the last volume's sections.
         voxel_size: The step along each axis, which sets the sections' proportions. By default, voxels are cubic.
-        axes: A letter for each axis, for the titles.
     """
     steps = voxel_size or (1, 1, 1)
     rows = {**volumes, "standard deviation": [_compute_std(variance) for variance in variances]}
@@ -98,8 +97,8 @@ def draw_sections(
     for row, (title, sections) in zip(cells, rows.items(), strict=True):
         is_std = title not in volumes
         low, high = _compute_limits(np.concatenate([to_real(section).ravel() for section in sections]))
-        for cell, section, (first, second) in zip(row, sections, [(1, 2), (0, 2), (0, 1)], strict=True):
-            label = f"{axes[second]}{axes[first]}".lower() if cell.get_subplotspec().is_first_row() else ""
+        for cell, section, (name, (first, second)) in zip(row, sections, _SECTION_AXES.items(), strict=True):
+            label = name if cell.get_subplotspec().is_first_row() else ""
             drawn = show_image(cell, section, label, (0 if is_std else low, high), "magma" if is_std else "gray")
             proportion = section.shape[0] * steps[first] / (section.shape[1] * steps[second])
             cell.set(aspect="auto", box_aspect=float(np.clip(proportion, 0.2, 5)))  # Few planes would be a thin strip.
