@@ -10,7 +10,7 @@ from multiprocessing.connection import wait
 import psutil
 import pytest
 
-from ampkit.backend.tasks import LocalWorkers, map_tasks, open_client
+from ampkit.backend.tasks import LocalThreads, LocalWorkers, map_tasks, open_client
 
 ITEMS = [(index, float(index**2)) for index in range(20)]
 EXPECTED = {index: float(index) for index in range(20)}
@@ -22,6 +22,14 @@ def join_workers():
     yield
     for worker in multiprocessing.active_children():
         worker.join(10)
+
+
+def test_local_threads_yield_values_before_exception(monkeypatch):
+    monkeypatch.setattr("ampkit.backend.tasks.get_thread_count", lambda: 4)
+    results = map_tasks(LocalThreads(), math.sqrt, [*ITEMS[:3], (3, -1.0)])
+    assert [next(results) for _ in range(3)] == [(0, 0), (1, 1), (2, 2)]
+    with pytest.raises(ValueError, match="-1"):
+        next(results)
 
 
 def test_local_workers_open_no_socket():

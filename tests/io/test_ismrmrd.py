@@ -157,3 +157,12 @@ def test_each_repetition_has_its_own_trajectory(read_scan, kspace, rng):
 def test_header_that_contradicts_data_is_refused(read_scan, kspace, header, message):
     with pytest.raises(ValueError, match=message):
         read_scan(header, make_lines(kspace))
+
+
+def test_aborted_scan_keeps_each_slice_calibration(read_scan, kspace):
+    lines = []
+    for repetition, number in [(0, 0), (0, 1), (1, 0)]:
+        lines += make_lines(kspace * (1 + number), [repetition], repetition=repetition, slice=number)
+    scan = read_scan(format_header(mode="interleaved"), lines)
+    assert (scan.geometry.axes, scan.calibration_indices.tolist()) == ("QYX", [0, 1, 0])
+    np.testing.assert_array_equal(scan.calibration[1][..., 0], 2 * kspace[..., 0])

@@ -21,6 +21,8 @@ from typing import TYPE_CHECKING, Any
 
 from threadpoolctl import threadpool_limits
 
+from ampkit.backend.threads import get_thread_count, parallel_map
+
 if TYPE_CHECKING:
     from distributed import Client
 
@@ -37,7 +39,11 @@ class LocalWorkers:
     count: int
 
 
-type TaskClient = LocalWorkers | Client | None
+class LocalThreads:
+    """The threads of this process."""
+
+
+type TaskClient = LocalWorkers | LocalThreads | Client | None
 
 
 @contextmanager
@@ -73,7 +79,7 @@ def map_tasks[Key, Item, Value](
     Only a few items are read ahead, `function` is sent once to each worker, and a lost worker's tasks run again.
 
     Args:
-        client: Local workers, a `distributed.Client`, or None to run in this process.
+        client: Local workers or threads, a `distributed.Client`, or None to run one at a time.
         function: A picklable callable.
         items: Keys, which stay in this process, and picklable arguments.
 
@@ -82,9 +88,29 @@ def map_tasks[Key, Item, Value](
     """
     if client is None:
         return ((key, function(item)) for key, item in items)
+    if isinstance(client, LocalThreads):
+        return _map_on_threads(function, iter(items))
     if isinstance(client, LocalWorkers):
         return _map_on_processes(client.count, function, iter(items))
     return _map_on_dask(client, function, iter(items))
+
+
+def _map_on_threads[Key, Item, Value](
+    function: Callable[[Item], Value], items: Iterator[tuple[Key, Item]]
+) -> Generator[tuple[Key, Value]]:
+    def run_item(entry: tuple[Key, Item]) -> Value | Exception:
+        try:
+            return function(entry[1])
+        except Exception as error:  # Raised after the values that precede it.
+            return error
+
+    group_size = 1  # The first item runs alone, and fills the caches that all share.
+    while group := list(islice(items, group_size)):
+        for (key, _), outcome in zip(group, parallel_map(run_item, group), strict=True):
+            if isinstance(outcome, Exception):
+                raise outcome
+            yield key, outcome
+        group_size = get_thread_count()
 
 
 def _initialize_worker(directory: str) -> None:

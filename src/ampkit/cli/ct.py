@@ -129,9 +129,9 @@ def reconstruct_ct(
         raise ValueError(f"expected --cone-beam or {'--fan-beam' if fan_beam else '--ndim 2'}, got both")
     if center_row is not None and cone_beam is None:
         raise ValueError("--center-row requires --cone-beam")
-    scan = read_scan(source, angles, flat, dark, degrees)
+    scan = read_scan(source, angles, flat, dark, degrees, arc)
     slice_count, view_count, detector_count = scan.projections.shape
-    radians = scan.angles if arc is None else np.radians(np.linspace(0, arc, view_count, endpoint=False))
+    radians = scan.angles
     if radians is None:
         raise ValueError(f"{source} has no angles for its {view_count} views: give --angles FILE or --arc DEGREES")
     distances = cone_beam or fan_beam or scan.fan_beam

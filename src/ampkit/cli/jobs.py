@@ -70,7 +70,7 @@ class Settings:
             raise ValueError(
                 f"expected a volume or series of at least 2 planes, got one plane of shape {geometry.shape}"
             )
-        return min(reversed(axes), key=lambda axis: {"Z": 0, "T": 1, "C": 3}.get(axis, 2))
+        return declared[0] if declared else min(reversed(axes), key=lambda axis: {"Z": 0, "T": 1, "C": 3}.get(axis, 2))
 
     def apply_voxel_size(self, geometry: Geometry, depth_axis: str | None) -> Geometry:
         """Return `geometry` with the given voxel size, or raise `ValueError` if that contradicts the file's."""

@@ -132,7 +132,7 @@ def map_slices(
                 raise errors[0]
             stacks = {name: np.zeros(stack_shape + slice_shape, np.float32) for name in ("mean", "variance")}
         slice_size = stacks["mean"].size // len(indices)
-        if _can_run_concurrently(slice_size, options):
+        if can_run_concurrently(slice_size, options):
             parallel_map(recover_into_stacks, list(remaining))
         else:
             for index in remaining:
@@ -142,7 +142,7 @@ def map_slices(
     return _stack_results([results.get(index) for index in indices], stack_shape, stacks)
 
 
-def _can_run_concurrently(slice_size: int, options: Options) -> bool:
+def can_run_concurrently(slice_size: int, options: Options) -> bool:
     """A callback expects one slice's iterations in order, and a device or a large slice has its own parallelism."""
     is_on_host = str(options.get("device") or "cpu") in ("cpu", str(HOST))
     fits_memory = slice_size * get_thread_count() <= _MAX_CONCURRENT_PIXEL_COUNT

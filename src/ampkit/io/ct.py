@@ -132,12 +132,10 @@ def _read_angles(source: PathName) -> Array:
 
 
 def _convert_to_radians(angles: Array, unit: str | None) -> Array:
-    """Convert a beamline's angles. Without a unit they are radians if they span one turn of those, or less."""
-    if not unit:
-        return angles if np.ptp(angles) < 2.1 * np.pi else np.radians(angles)
-    if not unit.lower().startswith(("deg", "rad", "°")):
-        raise ContentError(f"expected angles in degrees or radians, got the unit {unit!r}: give --angles FILE")
-    return angles if unit.lower().startswith("rad") else np.radians(angles)
+    """Convert a beamline's angles. With no known unit they are radians if they span one turn of those, or less."""
+    prefix = (unit or "").strip().lower()[:3]
+    is_radians = prefix == "rad" or (prefix not in ("deg", "°") and np.ptp(angles) < 2.1 * np.pi)
+    return angles if is_radians else np.radians(angles)
 
 
 def _read_attributes(path: Path, requests: list[tuple[str, str]]) -> dict[tuple[str, str], str]:
@@ -343,6 +341,7 @@ def read_scan(
     flat: PathName | None = None,
     dark: PathName | None = None,
     degrees: bool = False,
+    arc: float | None = None,
 ) -> Scan:
     """Read a CT scan.
 
@@ -354,6 +353,7 @@ def read_scan(
         flat: The flat field: a number, or the source of one frame or a stack. By default, the file's own.
         dark: The dark field, likewise.
         degrees: Whether `angles`, or the angles beside a plain array, are degrees instead of radians.
+        arc: In place of any angles, view k of n is at k/n of this many degrees.
 
     Raises:
         ValueError: If a file is unreadable, or the arrays' shapes disagree.
@@ -363,8 +363,11 @@ def read_scan(
         scan, has_angle_unit = _read_own_scan(source, None if values is None else len(values))
         if values is None and degrees and (has_angle_unit or scan.angles is None):
             raise ContentError("--degrees requires --angles")
-        values = scan.angles if values is None else values
         slice_count, view_count, detector_count = scan.projections.shape
+        if arc is not None:
+            values, degrees = np.linspace(0, arc, view_count, endpoint=False), True
+        elif values is None:
+            values = scan.angles
         if values is not None and len(values) != view_count:
             raise ContentError(f"expected one angle for each of the {view_count} views, got {len(values)} angles")
         fields = {}

@@ -15,7 +15,7 @@ from ampkit.io.entries import Entry, check_declared_size
 from ampkit.io.errors import ContentError
 from ampkit.io.geometry import Geometry, label_axes
 from ampkit.io.hdf5 import check_storage, read_heap
-from ampkit.io.kspace import KSpace, normalize_trajectory, split_readout
+from ampkit.io.kspace import KSpace, match_slices, normalize_trajectory, split_readout
 from ampkit.io.lazy import LazyArray, stack_lazily
 
 # Acquisition flags, numbered from 1: noise, navigator, phase correction, feedback, dummy and other scans.
@@ -212,10 +212,10 @@ def _has_separate_calibration(heads: Array, is_reference: Array, is_imaging: Arr
     return not set(lines[is_reference].tolist()).isdisjoint(lines[is_imaging].tolist())
 
 
-def _select_calibration(heads: Array, groups: list[Array], is_calibration: Array) -> list[Array] | None:
+def _select_calibration(heads: Array, slice_numbers: Array, is_calibration: Array) -> list[Array] | None:
     """Return each slice's calibration acquisitions of its first contrast, or None if a slice has none."""
     selections = []
-    for number in dict.fromkeys(heads["idx"]["slice"][group[0]] for group in groups):
+    for number in slice_numbers:
         indices = np.flatnonzero(is_calibration & (heads["idx"]["slice"] == number))
         if not len(indices):
             return None
@@ -281,12 +281,15 @@ def read_ismrmrd(path: Path, header: Entry, name: str) -> KSpace:
         kspace, coordinates = _read_trajectories(acquisitions, groups, encoding)
         return KSpace(kspace, geometry, coordinates, encoding.size[: 2 + is_volume], is_volume=is_volume)
 
-    is_calibration = is_imaging if encoding.calibration_mode == "interleaved" else is_reference | is_shared
-    is_self_calibrated = encoding.calibration_mode != "interleaved" and all(
-        is_calibration[group].any() for group in groups
-    )
-    calibration = None
-    if (is_separate or not is_self_calibrated) and (selections := _select_calibration(heads, groups, is_calibration)):
-        reference_encoding = encodings[heads["encoding_space_ref"][selections[0][0]]]
-        calibration = _stack_grids(acquisitions, selections, reference_encoding)
-    return KSpace(_stack_grids(acquisitions, groups, encoding), geometry, calibration=calibration, is_volume=is_volume)
+    scan = KSpace(_stack_grids(acquisitions, groups, encoding), geometry, is_volume=is_volume)
+    is_interleaved = encoding.calibration_mode == "interleaved"
+    is_calibration = is_imaging if is_interleaved else is_reference | is_shared
+    if not is_separate and not is_interleaved and all(is_calibration[group].any() for group in groups):
+        return scan
+    numbers, indices = np.unique(heads["idx"]["slice"][[group[0] for group in groups]], return_inverse=True)
+    if (selections := _select_calibration(heads, numbers, is_calibration)) is None:
+        return scan
+    calibration = _stack_grids(acquisitions, selections, encodings[heads["encoding_space_ref"][selections[0][0]]])
+    reference_depth = len(calibration) // len(selections)
+    indices = np.add.outer(indices * reference_depth, match_slices(len(scan.kspace) // len(groups), reference_depth))
+    return replace(scan, calibration=calibration, calibration_indices=indices.ravel())

@@ -26,7 +26,8 @@ class KSpace:
         coordinates: Non-Cartesian positions in cycles per pixel, in the order of the image's axes: (1, samples, axes)
             for all images, or one row for each.
         shape: With `coordinates`, the shape of one image or volume before it is cropped.
-        calibration: (slices, coils, height, width) k-space for the coil maps, if the images' own does not serve.
+        calibration: (rows, coils, height, width) k-space for the coil maps, if the images' own does not serve.
+        calibration_indices: The row of `calibration` for each row of `kspace`.
         is_volume: Whether the slices are one 3-D acquisition.
     """
 
@@ -35,13 +36,25 @@ class KSpace:
     coordinates: Array | LazyArray | None = None
     shape: Shape | None = None
     calibration: Array | LazyArray | None = None
+    calibration_indices: Array | None = None
     is_volume: bool = False
+
+    @property
+    def has_3d_trajectory(self) -> bool:
+        """Whether each sample depends on every slice, so that one row of `kspace` gives a whole volume."""
+        return self.is_volume and self.coordinates is not None
 
 
 def split_readout(volume: Array) -> Array:
     """Turn 3-D (coils, readout, height, width) k-space into slices, by an inverse FFT along the full readout."""
     hybrid = np.fft.fftshift(np.fft.ifft(np.fft.ifftshift(volume, 1), axis=1, norm="ortho"), 1)
     return hybrid.swapaxes(0, 1)
+
+
+def match_slices(depth: int, reference_depth: int) -> Array:
+    """Return the nearest of `reference_depth` slices to each of `depth` slices over the same field of view."""
+    positions = np.rint((np.arange(depth) - depth // 2) * reference_depth / depth) + reference_depth // 2
+    return positions.clip(0, reference_depth - 1).astype(int)
 
 
 def _estimate_image_shape(positions: Array) -> Shape:

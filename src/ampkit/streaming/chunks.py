@@ -17,7 +17,7 @@ import numpy as np
 import ampkit
 from ampkit.backend.fingerprint import compute_fingerprint
 from ampkit.backend.progress import show_progress
-from ampkit.backend.tasks import LocalWorkers, TaskClient, map_tasks
+from ampkit.backend.tasks import LocalThreads, LocalWorkers, TaskClient, map_tasks
 from ampkit.backend.types import Array, NamedArrays, Shape
 from ampkit.io.atomic import atomic_write, create_private_directory
 from ampkit.io.chunked import ChunkedArray, as_chunked_array
@@ -42,6 +42,7 @@ class ChunkedJob[Input]:
         chunk_count: The number of chunks.
         signal_count: The number of signals in all chunks together.
         settings: Everything other than a chunk's input that determines its result.
+        is_concurrent: Whether chunks are small enough to run side by side on this process's threads.
     """
 
     compute: Callable[[Input], NamedArrays]
@@ -49,6 +50,7 @@ class ChunkedJob[Input]:
     chunk_count: int
     signal_count: int
     settings: object
+    is_concurrent: bool = False
 
 
 @contextmanager
@@ -85,6 +87,7 @@ def run_chunks[Input](
 
     finished = _find_finished_chunks(directory, job.chunk_count, lambda index: read_task(index)[0][1])
     layouts = {index: _get_layout(_read_chunk(directory / f"{index}.npz")) for index in finished}
+    client = LocalThreads() if client is None and job.is_concurrent else client
     tasks = (read_task(index) for index in range(job.chunk_count) if index not in finished)
     with (
         show_progress("Recovering", job.chunk_count, progress) as advance,

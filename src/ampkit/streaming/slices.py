@@ -15,6 +15,7 @@ from ampkit.backend.catalog import DIAGNOSTIC_DTYPES
 from ampkit.backend.progress import show_progress
 from ampkit.backend.tasks import TaskClient
 from ampkit.backend.types import Array, NamedArrays, Shape
+from ampkit.imaging.slices import can_run_concurrently
 from ampkit.io.chunked import ChunkedArray, LabeledArray, as_chunked_array
 from ampkit.io.errors import FileError
 from ampkit.io.geometry import Geometry
@@ -231,7 +232,8 @@ def run_slice_job(
             ChunkedArray(job.geometry.get_shape(axes), chunks.dtype, read_planes), axes, len(plane_shape)
         )
 
-    chunked_job = ChunkedJob(compute, read_task, chunk_count, chunk_count, (compute, slabs[0].stop))
+    is_concurrent = can_run_concurrently(prod(shape), options)
+    chunked_job = ChunkedJob(compute, read_task, chunk_count, chunk_count, (compute, slabs[0].stop), is_concurrent)
     with run_chunks(chunked_job, output, client, False if show_passes and chunk_count == 1 else None) as fields:
         images = {name: join_planes(fields[name]) for name in IMAGE_FIELDS}
         diagnostics = _select_worst_slabs(fields, len(slabs))
