@@ -230,7 +230,9 @@ def test_deconvolve_runs_slabs_on_workers(run_command, rng):
     run_command(f"{line} -o serial.npz", (0, 3))
     assert run_command(f"{line} --workers 2 -o parallel.npz", (0, 3))["slabs"] == 2
     np.testing.assert_allclose(np.load("parallel.npz")["mean"], np.load("serial.npz")["mean"], atol=1e-5)
-    assert np.std(np.load("serial.npz")["mean"] - volume) < 0.3 * volume.std()
+    whole = imaging.deconvolve(np.load("a.npz")["image"], psf, **FAST_OPTIONS).mean
+    slab_errors, whole_errors = (np.std(mean - volume, (1, 2)) for mean in (np.load("serial.npz")["mean"], whole))
+    assert (slab_errors < 1.2 * whole_errors).all()  # No plane shows a seam.
     run_command(f"{line} --preview -o preview.npz")
     assert np.std(np.load("preview.npz")["mean"] - volume[20]) < 0.5 * volume.std()
 
@@ -242,3 +244,16 @@ def test_one_slice_shows_its_passes_on_a_terminal(run_command, images, monkeypat
     np.savez("a.npz", image=images[0], psf=np.ones((3, 3)))
     run_command("deconvolve a.npz:image --psf a.npz:psf -o x.npz", (0, 3))
     assert sum(amounts) == np.load("x.npz")["iterations"] > 1
+
+
+def test_denoise_runs_slabs_on_dask(run_command, rng):
+    from distributed import LocalCluster
+
+    np.save("a.npy", rng.random((30, 8, 8), np.float32))
+    line = "denoise a.npy --ndim 3 --prior total-variation --slab-depth 22"
+    with LocalCluster(
+        n_workers=1, threads_per_worker=1, processes=False, dashboard_address=None, host="127.0.0.1"
+    ) as cluster:
+        assert run_command(f"{line} --scheduler {cluster.scheduler_address} -o dask.npz", (0, 3))["slabs"] == 2
+    run_command(f"{line} -o serial.npz", (0, 3))
+    np.testing.assert_allclose(np.load("dask.npz")["mean"], np.load("serial.npz")["mean"], atol=1e-6)

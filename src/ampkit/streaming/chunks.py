@@ -97,6 +97,7 @@ def run_chunks[Input](
         for (index, fingerprint), fields in results:
             _write_chunk(create_private_directory(directory) / f"{index}.npz", fields, fingerprint)
             layouts[index] = _get_layout(fields)
+            del fields  # The next chunk needs its memory.
             advance(1)
     yield _join_chunks(job, directory, layouts)
     with suppress(OSError):  # The output is complete, so a leftover file is not a failure.
