@@ -251,9 +251,9 @@ def test_denoise_runs_slabs_on_dask(run_command, rng):
 
     np.save("a.npy", rng.random((30, 8, 8), np.float32))
     line = "denoise a.npy --ndim 3 --prior total-variation --slab-depth 22"
-    with LocalCluster(
-        n_workers=1, threads_per_worker=1, processes=False, dashboard_address=None, host="127.0.0.1"
-    ) as cluster:
+    addresses = {"protocol": "tcp", "host": "127.0.0.1", "scheduler_port": 0}
+    addresses |= dict.fromkeys(["dashboard_address", "worker_dashboard_address"], "127.0.0.1:0")
+    with LocalCluster(n_workers=1, threads_per_worker=1, processes=False, **addresses) as cluster:
         assert run_command(f"{line} --scheduler {cluster.scheduler_address} -o dask.npz", (0, 3))["slabs"] == 2
     run_command(f"{line} -o serial.npz", (0, 3))
     np.testing.assert_allclose(np.load("dask.npz")["mean"], np.load("serial.npz")["mean"], atol=1e-6)

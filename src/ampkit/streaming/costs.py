@@ -10,8 +10,8 @@ from ampkit.streaming.slices import SliceJob
 
 # The operations of a matrix product that take as long as one output pixel does, with the default prior. The key is
 # the name of the measurements.
-_OPERATIONS_PER_PIXEL = {"image": 1.5e6, "kspace": 3e6, "sinogram": 1.5e6}
-_VOLUME_FACTOR = 3  # The prior runs along each axis.
+_OPERATIONS_PER_PIXEL = {"image": 2.4e6, "kspace": 4.4e6, "sinogram": 2.5e6}
+_VOLUME_FACTOR = 2  # The prior runs along each axis, in fewer passes.
 _PROBE_SIDE = 384
 
 
