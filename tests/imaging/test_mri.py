@@ -4,11 +4,10 @@ import skimage
 
 from ampkit import denoisers, imaging, operators
 from ampkit.imaging import coils, mri
-from ampkit.imaging.kspace import Plane, estimate_shape
+from ampkit.imaging.kspace import Plane, check_cartesian_scan, estimate_shape
 
 SHAPE = (63, 56)
 IMAGE = skimage.transform.resize(skimage.data.shepp_logan_phantom(), SHAPE)
-QUICK_OPTIONS = {"prior": denoisers.TotalVariation(), "max_iterations": 8}
 
 
 def build_maps(coil_count):
@@ -56,6 +55,14 @@ def test_reconstruct_mri_accepts_stack_mask_and_maps(rng):
     result = imaging.reconstruct_mri(np.stack([kspace, 3 * kspace]) + ~mask, mask, maps)
     for mean, scale in zip(result.mean, (1, 3), strict=True):
         assert np.linalg.norm(mean / scale - IMAGE) < 0.06 * np.linalg.norm(IMAGE)
+
+
+def test_reconstruct_mri_flags_empty_slice_of_stack(rng):
+    kspace, _ = simulate_kspace(build_maps(4), rng)
+    result = imaging.reconstruct_mri(np.stack([0 * kspace, kspace]))
+    assert result.status.tolist() == ["undetermined", "converged"]
+    with pytest.raises(ValueError, match="kspace must have a sample"):
+        imaging.reconstruct_mri(0 * kspace)
 
 
 def test_reconstruct_mri_single_coil_beats_zero_filling(rng):
@@ -118,6 +125,14 @@ def test_maps_follow_kspace_peak(shift, is_cartesian, rng):
     assert np.linalg.norm(abs(image) - IMAGE) < 0.03 * np.linalg.norm(IMAGE)
 
 
+def test_phase_of_real_object_is_zero_with_one_sided_calibration_region():
+    maps = build_maps(4)
+    kspace = operators.Sense(maps).forward(IMAGE + 1).reshape(maps.shape)
+    plane = check_cartesian_scan(kspace, np.arange(SHAPE[1]) >= 22).get_plane(())
+    model = coils.calibrate_coils(plane, coils.measure_coils([plane]), maps[None], None, None)
+    assert np.median(abs(np.angle(model.phase))) < 0.02
+
+
 def test_reconstruct_mri_takes_maps_from_reference_scan(rng):
     maps = build_maps(6)
     kspace = add_noise(operators.Sense(maps).forward(IMAGE).reshape(maps.shape), rng) * (np.arange(SHAPE[1]) % 3 == 1)
@@ -134,7 +149,7 @@ def test_cartesian_series_takes_maps_from_time_average(rng):
     series = build_series()
     kspace = add_noise(operators.Sense(build_maps(6)).forward(series).reshape(6, 6, *SHAPE), rng)
     masks = (np.arange(SHAPE[1]) % 3 == np.arange(6)[:, None] % 3)[:, None, None]
-    result = imaging.reconstruct_mri(kspace, masks, ndim=3, **QUICK_OPTIONS)
+    result = imaging.reconstruct_mri(kspace, masks, ndim=3, prior=denoisers.TotalVariation(), max_iterations=8)
     assert result.mean.shape == result.variance.shape == series.shape
     assert compute_relative_error(result, series) < 0.1
 
@@ -170,11 +185,11 @@ def test_cartesian_acquisition_is_one_volume(layout, monkeypatch, rng):
     if layout == "slabs":
         monkeypatch.setattr(mri, "plan_tiles", lambda shape, max_size: [[slice(0, 8), slice(4, 12)]])
     if layout == "kspace":
-        result = imaging.reconstruct_mri(kspace, shape=volume.shape, **QUICK_OPTIONS)
+        result = imaging.reconstruct_mri(kspace, shape=volume.shape, max_iterations=6)
     else:
         hybrid = np.fft.fftshift(np.fft.ifft(np.fft.ifftshift(kspace, 1), axis=1, norm="ortho"), 1).swapaxes(0, 1)
-        result = imaging.reconstruct_mri(hybrid, ndim=3, **QUICK_OPTIONS)
-    assert compute_relative_error(result, volume) < 0.06
+        result = imaging.reconstruct_mri(hybrid, ndim=3, max_iterations=6)
+    assert compute_relative_error(result, volume) < 0.04
     is_inside = (volume[1:] > 0) & (volume[:-1] > 0)
     assert np.quantile(abs(np.angle(result.mean[1:] * result.mean[:-1].conj()))[is_inside], 0.95) < 0.3
 

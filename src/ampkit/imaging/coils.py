@@ -16,6 +16,7 @@ from ampkit.operators import Sense
 # A pixel is air if its eigenvalue and its fraction of the low-resolution image's peak are both below these, and the
 # residual shows nothing there. Higher values unfold better, and leave more to the residual.
 _MIN_SUPPORT_EIGENVALUE, _MAX_AIR_LEVEL = 0.95, 0.02
+_MIN_AIR_FRACTION = 0.05  # Less air does not help to unfold.
 _MIN_SECOND_EIGENVALUE = 0.75  # Where a second set of maps applies.
 _DETECTION_THRESHOLD = 5.0  # In medians of the residual's image, which Rayleigh noise exceeds once in 3e7 pixels.
 _MAX_DISCARDED_ENERGY = 1e-3  # The fraction that coil compression may drop.
@@ -140,10 +141,12 @@ def _mix_maps(matrix: Array, maps: Array) -> Array:
 
 def _extend_support(model: CoilModel, plane: Plane) -> CoilModel:
     """Add whatever the residual of a linear fit shows in the air, such as an object too small for the calibration."""
-    is_air = ~model.support[0]
+    support = model.support.copy()
+    is_air = ~support[0]
     y = model.mix_samples(plane)[None]
-    if not is_air.any() or not y.any():
-        return model
+    if is_air.mean() < _MIN_AIR_FRACTION or not y.any():
+        support[0] = True
+        return model._replace(support=support)
     y = y / abs(y).max()
     operator = model.build_operator(plane)
     residual = y - operator.apply(operator.solve_regularized(y, 2e-3 * operator.mean_column_power, 2e-3))
@@ -153,7 +156,6 @@ def _extend_support(model: CoilModel, plane: Plane) -> CoilModel:
     for side in (1, 3, 9):
         magnitude = abs(ndimage.uniform_filter(image, side))
         is_object |= is_air & (magnitude > _DETECTION_THRESHOLD * np.median(magnitude[is_air]))
-    support = model.support.copy()
     support[0] |= ndimage.maximum_filter(is_object, 9)
     return model._replace(support=support)
 

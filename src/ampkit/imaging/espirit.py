@@ -28,20 +28,24 @@ class Calibration(NamedTuple):
 
     kspace: Array  # (coils, *sides)
     starts: Array  # The frequency of its first entry on each axis, in cycles per field of view.
+    peak: Array  # The frequency round which it was grown.
 
     @property
     def min_side(self) -> int:
         return min(self.kspace.shape[1:])
 
     def mix_coils(self, matrix: Array) -> Calibration:
-        return Calibration(np.tensordot(matrix, self.kspace, 1), self.starts)
+        return self._replace(kspace=np.tensordot(matrix, self.kspace, 1))
 
     def compute_images(self, positions: Sequence[Array]) -> Array:
         """Low-resolution coil images, on the grid of `positions` in fields of view. Their scale is arbitrary."""
-        matrices = [
-            np.exp(2j * np.pi * np.outer(grid, start + np.arange(side))) * np.hanning(side + 2)[1:-1]
-            for grid, start, side in zip(positions, self.starts, self.kspace.shape[1:], strict=True)
-        ]
+        matrices = []
+        for grid, start, peak, side in zip(positions, self.starts, self.peak, self.kspace.shape[1:], strict=True):
+            frequencies = start + np.arange(side)
+            # The block may extend farther on one side. A window that did too would add a phase of its own.
+            radius = min(peak - frequencies[0], frequencies[-1] - peak) + 1
+            window = np.cos(np.pi / 2 * np.minimum(abs(frequencies - peak) / radius, 1)) ** 2
+            matrices.append(np.exp(2j * np.pi * np.outer(grid, frequencies)) * window)
         return _transform_axes(self.kspace / (abs(self.kspace).max() or 1), matrices)
 
 
@@ -64,11 +68,15 @@ def extract_calibration(plane: Plane) -> Calibration:
     center = np.floor_divide(plane.shape, 2)
     # The smoothed magnitude ignores a spike.
     peak = np.unravel_index(ndimage.uniform_filter(power**0.25, 5, mode="wrap").argmax(), plane.shape)
-    blocks = [_grow_block(plane.mask, np.array(seed)) for seed in (center, peak)]
+    seeds = center, np.array(peak)
+    blocks = [_grow_block(plane.mask, seed) for seed in seeds]
     # The centre is kept unless it misses a part of the energy.
     scores = [power[np.ix_(*block)].sum() * (min(map(len, block)) >= MIN_CALIBRATION_SIDE) for block in blocks]
-    block = blocks[int(scores[1] > 1.02 * scores[0])]
-    return Calibration(kspace[:, *np.ix_(*block)], np.array([indices[0] for indices in block]) - center)
+    choice = int(scores[1] > 1.02 * scores[0])
+    block = blocks[choice]
+    peak_frequency = seeds[choice] - center
+    starts = peak_frequency - (seeds[choice] - [indices[0] for indices in block]) % plane.shape
+    return Calibration(kspace[np.ix_(range(len(kspace)), *block)], starts, peak_frequency)
 
 
 def _grow_block(is_sampled: Array, seed: Array) -> list[Array]:
@@ -96,14 +104,14 @@ def _grid_calibration(plane: Plane) -> Calibration:
     coordinates = (frequencies - peak) / sides
     is_central = (abs(coordinates) < 0.5).all(1)
     if np.count_nonzero(is_central) < (2 * MIN_CALIBRATION_SIDE) ** len(sides):
-        return Calibration(np.zeros((len(plane.samples), *[1] * len(sides)), plane.samples.dtype), peak)
+        return Calibration(np.zeros((len(plane.samples), *[1] * len(sides)), plane.samples.dtype), peak, peak)
     fourier = NonuniformFourier(tuple(sides), coordinates[is_central])
     images = fourier.solve_regularized(plane.samples[:, is_central].astype(np.complex128), 1e-3, 1e-4)
     axes = tuple(range(1, 1 + len(sides)))
     kspace = fft.fftshift(fft.fftn(fft.ifftshift(images.reshape(-1, *sides), axes), axes=axes, norm="ortho"), axes)
     starts = (sides - CALIBRATION_SIDE).clip(0) // 2
     window = [slice(start, start + CALIBRATION_SIDE) for start in starts]
-    return Calibration(kspace[:, *window].astype(plane.samples.dtype), peak + starts - sides // 2)
+    return Calibration(kspace[:, *window].astype(plane.samples.dtype), peak + starts - sides // 2, peak)
 
 
 def compute_eigenmaps(calibration: Calibration, shape: Shape, reference: Array, set_count: int | None) -> Eigenmaps:
@@ -120,7 +128,7 @@ def compute_eigenmaps(calibration: Calibration, shape: Shape, reference: Array, 
     if set_count is None:
         # With two coils, two sets would leave nothing to unfold with.
         is_folded = eigenvalues[1] > _MIN_FOLDED_EIGENVALUE if len(maps) > 2 else False
-        folded_energy = np.sum(square_magnitude(np.vecdot(maps[1], images, axis=0)) * is_folded)
+        folded_energy = np.sum(square_magnitude(np.sum(maps[1].conj() * images, 0)) * is_folded)
         set_count = 1 + int(folded_energy > _MIN_FOLDED_ENERGY * square_magnitude(images).sum())
     maps = maps[:set_count].copy()
     for index, set_maps in enumerate(maps):

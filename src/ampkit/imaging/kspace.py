@@ -10,7 +10,7 @@ from scipy import spatial
 
 from ampkit.backend import checks
 from ampkit.backend.types import Array, Shape
-from ampkit.imaging.slices import Index
+from ampkit.imaging.slices import Index, UnusableSliceError
 from ampkit.operators.nonuniform import check_coordinates
 from ampkit.operators.sense import check_sampling_mask
 
@@ -44,6 +44,7 @@ class Plane(NamedTuple):
 class Scan:
     """A stack of planes."""
 
+    name: str  # Of the argument.
     data: Array  # (*stack, coils, *shape), or (*stack, coils, samples) with `coordinates`.
     shape: Shape
     masks: Array  # (*stack, *shape), or (*stack, samples).
@@ -59,6 +60,8 @@ class Scan:
 
     def get_plane(self, index: Index) -> Plane:
         mask = self.masks[index]
+        if not mask.any():
+            raise UnusableSliceError(f"{self.name} must have a sample in slice {index}, but it is all zeros or masked")
         samples = self.data[index][:, mask].astype(np.result_type(self.data, np.complex64), copy=False)
         if self.coordinates is None:
             return Plane(samples, self.shape, mask, None)
@@ -95,13 +98,7 @@ def check_cartesian_scan(kspace: Any, mask: Any = None, axis_count: int = 2, nam
     masks = np.asarray(is_sampled.any(-1 - axis_count))
     if mask is not None and (masks != is_sampled.all(-1 - axis_count)).any():
         raise ValueError(f"mask must be the same for every coil of kspace {data.shape}, got shape {np.shape(mask)}")
-    return Scan(data, data.shape[-axis_count:], _check_masks(name, masks, axis_count))
-
-
-def _check_masks(name: str, masks: Array, axis_count: int) -> Array:
-    if not masks.any(tuple(range(-axis_count, 0))).all():
-        raise ValueError(f"{name} must have a sample in every slice, but one is all zeros or hidden by mask")
-    return masks
+    return Scan(name, data, data.shape[-axis_count:], masks)
 
 
 def check_trajectory_scan(
@@ -117,8 +114,9 @@ def check_trajectory_scan(
     coil_axis, point_stack_shape = _match_trajectory(data.shape, points.shape[:-1], has_planes and axis_count == 2)
     data = data.reshape(*(data.shape[: coil_axis + 1] or (1,)), -1)
     points = points.reshape(*point_stack_shape, data.shape[-1], points.shape[-1])
-    masks = _check_masks("kspace", np.asarray(data.any(-2)), 1)
-    return Scan(data, shape or estimate_shape(points), masks, np.broadcast_to(points, (*masks.shape, points.shape[-1])))
+    masks = np.asarray(data.any(-2))
+    stacked_points = np.broadcast_to(points, (*masks.shape, points.shape[-1]))
+    return Scan("kspace", data, shape or estimate_shape(points), masks, stacked_points)
 
 
 def _match_trajectory(data_shape: Shape, point_shape: Shape, has_planes: bool) -> tuple[int, Shape]:

@@ -16,6 +16,7 @@ from ampkit.denoisers import Function
 from ampkit.imaging import coils, espirit
 from ampkit.imaging.coils import CoilModel, CoilStatistics
 from ampkit.imaging.kspace import Plane, Scan, average_planes, check_cartesian_scan, check_trajectory_scan
+from ampkit.imaging.series import recover_series
 from ampkit.imaging.slices import Index, Options, broadcast_argument, map_slices, recover_slice, transform_images
 from ampkit.imaging.tiles import MAX_TILE_SIZES, Window, map_tiles, plan_tiles
 from ampkit.inference.transfer import preserve_array_library
@@ -138,7 +139,7 @@ class _Job:
 
     def calibrate(self, index: Index, plane: Plane, statistics: CoilStatistics) -> CoilModel:
         maps = None if self.maps is None else self.maps[index]
-        reference_scan = self.reference_scan and self.reference_scan.get_plane(index)
+        reference_scan = None if self.reference_scan is None else self.reference_scan.get_plane(index)
         return coils.calibrate_coils(plane, statistics, maps, reference_scan, self.set_count)
 
 
@@ -193,7 +194,7 @@ def _check_reference_scan(calibration: Any, scan: Scan) -> Scan:
     if reference.coil_count != scan.coil_count:
         raise ValueError(f"calibration must have the {scan.coil_count} coils of kspace, got {reference.coil_count}")
     data = broadcast_argument("calibration", reference.data, (*scan.stack_shape, scan.coil_count, *reference.shape))
-    return Scan(data, reference.shape, np.broadcast_to(reference.masks, scan.stack_shape + reference.shape))
+    return replace(reference, data=data, masks=np.broadcast_to(reference.masks, scan.stack_shape + reference.shape))
 
 
 def _accepts_channels(options: Options) -> bool:
@@ -220,7 +221,7 @@ class _Volume:
         numbers = np.unique(np.linspace(0, count, _STATISTICS_PLANE_COUNT + 2)[1:-1].astype(int))
         planes = [job.scan.get_plane((*index, number)) for number in numbers]
         statistics = job.measure_coils(planes)
-        sources = job.maps, job.reference_scan and job.reference_scan.data
+        sources = job.maps, None if job.reference_scan is None else job.reference_scan.data
         has_own_maps = any(source is not None and (source[index] != source[index][0]).any() for source in sources)
         if job.scan.has_fixed_sampling(index) or has_own_maps or all(map(_has_ample_calibration, planes)):
             return _Volume(job, index, statistics, None)
@@ -247,13 +248,13 @@ def _recover_volume(volume: _Volume, noise_var: Array | None, options: Options) 
         models = parallel_map(volume.calibrate, numbers)
         set_count = max(len(model.maps) for model in models)
         models = [model.pad_sets(set_count) for model in models]
-        if volume.shared_model is None:
-            parts = list(map(CoilModel.build_operator, models, planes, strict=True))
-        else:
-            first = models[0].build_operator(planes[0])
-            parts = [first.replace_sampling(plane.mask, plane.coordinates) for plane in planes]
         y = np.concatenate(list(map(CoilModel.mix_samples, models, planes, strict=True)))
-        return _combine_sets(recover_slice(y, Stacked(parts), noise_var, options), models)
+        if volume.shared_model is None:
+            operator = Stacked(list(map(CoilModel.build_operator, models, planes, strict=True)))
+            return _combine_sets(recover_slice(y, operator, noise_var, options), models)
+        first = models[0].build_operator(planes[0])
+        frames = Stacked([first.replace_sampling(plane.mask, plane.coordinates) for plane in planes])
+        return _combine_sets(recover_series(y, frames, noise_var, options), models)
 
     scan = volume.job.scan
     max_plane_count = max(1, MAX_TILE_SIZES[3] // (2 * prod(scan.shape)))

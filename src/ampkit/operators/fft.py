@@ -92,7 +92,7 @@ def build_circulant_inverse(spectrum: Array, shape: Shape, is_real: bool = True)
     return apply_inverse
 
 
-def get_fast_shape(lengths: Sequence[int]) -> Shape:
+def get_fast_shape(lengths: Sequence[int] | Array) -> Shape:
     """The smallest shape that contains `lengths` and has a fast real FFT."""
     return tuple(scipy.fft.next_fast_len(int(length), real=True) for length in lengths)
 

@@ -15,7 +15,7 @@ from ampkit.backend.threads import parallel_map, split_range
 from ampkit.backend.types import Array, Shape
 from ampkit.operators.base import Operator
 from ampkit.operators.conjugate_gradient import LinearMap
-from ampkit.operators.fft import build_circulant_inverse, compute_fft
+from ampkit.operators.fft import CirculantFilter, compute_fft
 from ampkit.operators.nonuniform import NonuniformFourier
 from ampkit.operators.selection import Selection
 
@@ -62,7 +62,7 @@ class Sense(Operator):
         self._maps = Constant(flat_maps)
         self._conjugate_maps = Constant(flat_maps.conj())
         # The solution is zero where the maps are, so the preconditioner keeps the iterates zero there too.
-        self._supported_phase = Constant(phase.ravel() * flat_maps.any(1).ravel())
+        self._supported_phase = Constant((phase * self.maps.any(int(has_sets))).reshape(-1, *self._image_shape))
         self._mean_power = float(square_magnitude(flat_maps).sum(dtype=float)) / flat_maps[:, 0].size
         self._set_sampling(mask, coordinates, has_sets)
 
@@ -77,13 +77,18 @@ class Sense(Operator):
     def replace_sampling(self, mask: Any = None, coordinates: Any = None) -> Self:
         """Return the operator of other samples, such as another frame's, which shares these maps' memory."""
         operator = copy(self)
-        vars(operator).pop("_circulant_spectrum", None)
+        vars(operator).pop("circulant_spectrum", None)
         operator._set_sampling(mask, coordinates, self.channel_axis is not None)
         return operator
 
     @property
+    def sampling_rate(self) -> float:
+        """Samples of each coil for each pixel."""
+        return self._fourier.shape[0] / self._fourier.shape[1]
+
+    @property
     def mean_column_power(self) -> float:
-        return self._mean_power * self._fourier.shape[0] / self._fourier.shape[1]
+        return self._mean_power * self.sampling_rate
 
     def _expand_coils(self, x: Array, coils: slice) -> Array:
         """Signals as `(batch * coils, pixels)` coil images."""
@@ -123,22 +128,27 @@ class Sense(Operator):
         return total
 
     @cached_property
-    def _circulant_spectrum(self) -> Array | None:
-        # Cartesian samples have a density of 0 or 1, so there is no spread of densities to precondition.
-        if not isinstance(self._fourier, NonuniformFourier):
-            return None
+    def circulant_spectrum(self) -> Array:
+        """The eigenvalues of the circulant matrix nearest to AᴴA, for the first set and without `phase`."""
         return self._fourier.compute_circulant_spectrum(self.maps if self.channel_axis is None else self.maps[0])
 
     def build_preconditioner(self, ridge: float) -> LinearMap | None:
-        if self._circulant_spectrum is None:
+        # Cartesian samples have a density of 0 or 1, so there is no spread of densities to precondition.
+        if isinstance(self._fourier, _CenteredFourier):
             return None
-        spectrum = self._circulant_spectrum + ridge + _PRECONDITIONER_FLOOR * self.mean_column_power
-        inverse = build_circulant_inverse(spectrum, self._image_shape, is_real=False)
+        return self.build_circulant_preconditioner(self.circulant_spectrum[None], ridge)
+
+    def build_circulant_preconditioner(self, spectra: Array, ridge: float) -> LinearMap:
+        """Divide by `spectra + ridge`, on rows that hold one signal of this operator for each of the `spectra`."""
+        floors = _PRECONDITIONER_FLOOR * spectra.mean(tuple(range(1, spectra.ndim)), keepdims=True)
+        inverse = CirculantFilter(1 / (spectra + floors + ridge)[:, None], self._image_shape, is_real=False)
 
         def precondition(x: Array) -> Array:
+            xp = get_namespace(x)
             phase = self._supported_phase.match(x)
-            preconditioned: Array = inverse(x * phase) * get_namespace(x).conj(phase)
-            return preconditioned
+            images = xp.reshape(x, (x.shape[0], len(spectra), *phase.shape))
+            rows: Array = xp.reshape(inverse.apply(images * phase) * xp.conj(phase), x.shape)
+            return rows
 
         return precondition
 
@@ -176,6 +186,13 @@ class _CenteredFourier(Operator):
         spectra *= self._weights.match(x)
         signals: Array = xp.reshape(compute_fft("ifftn", spectra, axes, overwrite_x=True), x.shape)
         return signals
+
+    def compute_circulant_spectrum(self, maps: Array) -> Array:
+        """The mask correlated with the power spectrum of `(coils, *shape)` maps."""
+        axes = range(-len(self.signal_shape), 0)
+        power = square_magnitude(compute_fft("fftn", maps, axes, norm="forward")).sum(0)
+        product = compute_fft("fftn", self._weights.values, axes) * compute_fft("fftn", power, axes).conj()
+        return np.maximum(compute_fft("ifftn", product, axes).real, 0)
 
 
 def check_sampling_mask(mask: Any, shape: Shape) -> Array:

@@ -11,13 +11,13 @@ from ampkit.backend.types import Array
 from ampkit.operators.base import Operator
 
 
-class Stacked(Operator):
+class Stacked[PartT: Operator](Operator):
     """A block-diagonal operator: `parts[i]` measures index `i` of the signal's first axis.
 
     The parts have one signal shape and one field. Each solves its own systems, which keeps its arrays in the cache.
     """
 
-    def __init__(self, parts: Sequence[Operator]) -> None:
+    def __init__(self, parts: Sequence[PartT]) -> None:
         first = parts[0]
         edges = np.cumsum([0, *(part.shape[0] for part in parts)]).tolist()
         channel_axis = None if first.channel_axis is None else first.channel_axis + 1
