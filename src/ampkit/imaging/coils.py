@@ -147,7 +147,7 @@ def _extend_support(model: CoilModel, plane: Plane) -> CoilModel:
     if is_air.mean() < _MIN_AIR_FRACTION or not y.any():
         support[0] = True
         return model._replace(support=support)
-    y = y / abs(y).max()
+    y = (y / abs(y).max()).astype(np.complex64)
     operator = model.build_operator(plane)
     residual = y - operator.apply(operator.solve_regularized(y, 2e-3 * operator.mean_column_power, 2e-3))
     unmasked = Sense(model.maps[0], plane.mask, plane.coordinates)

@@ -111,11 +111,13 @@ def preview_mri(
     if noise_var is None:
         noise_var = compute_row_rms(coils.select_noise_samples(plane).reshape(1, -1)).item() ** 2
     operator = model.build_operator(plane)
-    y = model.mix_samples(plane)[None]
-    # The Wiener filter of a white signal with the energy of the samples.
-    ridge = checks.check_number("noise_var", noise_var, 0) / (compute_row_rms(y).item() ** 2 or 1) * operator.shape[1]
-    ridge = max(ridge / operator.shape[0], _MIN_PREVIEW_RIDGE) * operator.mean_column_power
-    images = operator.solve_regularized(y, ridge, 3e-3).reshape(1, *model.support.shape)
+    y = model.mix_samples(plane)[None].astype(np.complex64)
+    pixel_power = (compute_row_rms(y).item() ** 2 or 1) * operator.shape[0] / operator.shape[1]
+    noise_share = checks.check_number("noise_var", noise_var, 0) / pixel_power
+    # The Wiener filter of a white signal. An image has less detail than that, so the solve also stops at the noise.
+    ridge = max(noise_share, _MIN_PREVIEW_RIDGE) * operator.mean_column_power
+    tolerance = float(np.clip(0.2 * noise_share**0.5, 3e-3, 3e-2))
+    images = operator.solve_regularized(y, ridge, tolerance).reshape(1, *model.support.shape)
     image = _combine_images(images, model.phase[0])[0]
     learned = _describe_models([model]) | {"noise_var": noise_var}
     learned["acceleration"] = prod(plane.shape) / plane.samples.shape[1]
