@@ -31,9 +31,11 @@ def recover_lazily(y: Any, A: Any, prior: Any, start: Any, options: dict[str, An
     if y.ndim not in (1, 2) or not np.isfinite(y.shape).all() or y.size == 0:
         raise ValueError(f"y must be a non-empty (M,) or (batch, M) Dask array of known shape, got {y.shape}")
     job = Job(checks.check_array("y", np.zeros((1, y.shape[-1]), y.dtype)), A, prior, options)
-    recovery, rows = job.recovery, dask.array.atleast_2d(y).rechunk({1: -1})
+    recovery = job.recovery
+    rows = dask.array.atleast_2d(y).rechunk({1: -1})
     starts = None if start is None else recovery.check_start(start, len(rows))
-    shared_job, bounds = delayed(job, traverse=False), pairwise(np.cumsum([0, *rows.chunks[0]]).tolist())
+    shared_job = delayed(job, traverse=False)
+    bounds = pairwise(np.cumsum([0, *rows.chunks[0]]).tolist())
     tasks = [
         (delayed(_run_block)(shared_job, block, first, None if starts is None else starts[first:last]), last - first)
         for block, (first, last) in zip(rows.to_delayed().ravel(), bounds, strict=True)

@@ -126,7 +126,7 @@ def test_ct_takes_angles_and_geometry_from_options(reconstruct, sinogram, angles
 
 def test_ct_takes_a_center_for_each_slice_and_flags_an_unusable_one(run_command, sinogram):
     np.save("stack.npy", [sinogram, np.nan * sinogram, np.roll(sinogram, -2, 1)])
-    report = run_command("ct stack.npy --arc 180 --center 19,17 --prior total-variation -o x.npz", 3)
+    report = run_command("ct stack.npy --arc 180 --center 19:17 --prior total-variation -o x.npz", 3)
     result = np.load("x.npz")
     assert (report["status"]["undetermined"], result["status"][1]) == (1, "undetermined")
     np.testing.assert_array_equal(result["learned_center"][::2], [19, 17])
@@ -199,7 +199,8 @@ def test_denoise_resumes_after_invalid_slice(run_command, images):
         ("ct gray.npy --angles degrees.npy", "degrees"),
         ("ct gray.npy --angles color.npy", "12 views"),
         ("ct counts.npy --arc 180", "(--flat)"),
-        ("ct gray.npy --arc 180 --flat 2 --center 1,2,3", "--center must"),
+        ("ct gray.npy --arc 180 --flat 2 --center 5,5", "--center must be"),
+        ("ct rows.npy --arc 180 --flat 2 --center degrees.npy", "each of 4 slices, got 12"),
         ("ct gray.npy --arc 180 --flat 2 --cone-beam 50 60 1", "at least 2 planes"),
         ("ct rows.npy --arc 360 --flat 2 --cone-beam 2 60 30", "source"),
         ("mri gray.npy", "complex"),

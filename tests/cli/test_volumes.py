@@ -116,3 +116,11 @@ def test_integer_images_keep_counts_unless_prior_has_unit_range(run_command, cal
         run_command(f"denoise a.png --prior {prior} --noise-var 255 -o b.npz")
         assert (calls[-1]["image"].max(), calls[-1]["noise_var"]) == pytest.approx(expected)
         np.testing.assert_allclose(np.load("b.npz")["mean"], 51)
+
+
+def test_channel_axis_applies_to_psf_file(run_command, calls, rng):
+    for name, shape in [("a.tif", (3, 8, 9)), ("psf.tif", (3, 5, 5))]:
+        tifffile.imwrite(name, rng.random(shape, np.float32), photometric="minisblack")
+    run_command("deconvolve a.tif --psf psf.tif --channel-axis 0 -o b.npz")
+    np.testing.assert_array_equal(calls[0]["psf"], tifffile.imread("psf.tif").transpose(1, 2, 0))
+    np.testing.assert_array_equal(np.load("b.npz")["mean"], tifffile.imread("a.tif"))

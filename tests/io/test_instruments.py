@@ -4,7 +4,7 @@ import pytest
 import scipy.io
 import tifffile
 
-from ampkit.io import ct, entries
+from ampkit.io import entries, scans
 from ampkit.io.ct import read_scan
 from ampkit.io.mri import read_coil_maps, read_kspace, read_sampling_mask
 
@@ -116,7 +116,7 @@ def test_read_kspace_reads_trajectories(rng, tmp_path):
 def test_read_scan_reads_data_exchange(is_streamed, units, rng, tmp_path, monkeypatch):
     if is_streamed:
         monkeypatch.setattr(entries, "MIN_STREAMED_BYTES", 0)
-        monkeypatch.setattr(ct, "_BAND_BYTES", 700)
+        monkeypatch.setattr(scans, "_BAND_BYTES", 700)
     counts, flat, dark = (rng.random((length, 5, 8)) for length in (5, 3, 2))
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file["exchange/data"], file["exchange/data_white"], file["exchange/data_dark"] = counts, flat, dark

@@ -84,6 +84,10 @@ def _read_psf(source: str, geometry: Geometry, ndim: int | None, upsampling: int
     from ampkit.io.stacks import read_stack
 
     stack = read_stack(source, template=geometry)
+    if "S" in geometry.axes and "S" not in stack.geometry.axes and len(stack.geometry.axes) == len(geometry.axes):
+        color_index = geometry.axes.index("S")
+        if stack.geometry.shape[color_index] == geometry.shape[color_index]:  # As --channel-axis declared the image's.
+            stack = read_stack(source, color_index, template=geometry)
     own = stack.geometry
     axes = "".join(axis for axis in own.stack_axes if own.get_shape(axis) != (1,))
     has_channels = "C" in axes and own.get_shape("C") == geometry.get_shape("C") and (len(axes) > 1 or ndim != 3)

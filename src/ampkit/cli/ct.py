@@ -1,7 +1,9 @@
 """The `ct` command."""
 
+import re
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -11,8 +13,8 @@ from ampkit.cli.jobs import Settings, add_job_options
 
 if TYPE_CHECKING:
     from ampkit.backend.types import Array
-    from ampkit.io.ct import Scan
     from ampkit.io.geometry import Geometry
+    from ampkit.io.scans import Scan
     from ampkit.streaming.slices import SliceJob
 
 _CENTER_SLICE_COUNT = 8  # Slices that locate the rotation axis. More reduce the noise, and take longer to read.
@@ -24,15 +26,17 @@ def _read_centers(text: str, slice_count: int) -> Array:
     """Return one center for each slice, from a number, the first and last slice's numbers, or a file."""
     import numpy as np
 
-    try:
-        centers = np.array([float(part) for part in text.split(",")])
-    except ValueError:
+    if Path(text).suffix[1:2].isalpha():
         centers = np.ravel(ampkit.io.read_array(text, header=False)).astype(float)
-    if len(centers) not in (1, 2, slice_count) or not np.isfinite(centers).all():
-        raise ValueError(
-            f"--center must be one number, FIRST,LAST or one finite number for each of {slice_count} slices, got {text}"
-        )
-    return centers if len(centers) == slice_count else np.linspace(centers[0], centers[-1], slice_count)
+    elif re.fullmatch(r"[\d.]+(:[\d.]+)?", text):
+        ends = [float(part) for part in text.split(":")]
+        centers = np.linspace(ends[0], ends[-1], slice_count)
+    else:
+        raise ValueError(f"--center must be a detector position such as 511.5, FIRST:LAST or a file, got {text!r}")
+    if len(centers) != slice_count or not np.isfinite(centers).all():
+        finite_count = np.count_nonzero(np.isfinite(centers))
+        raise ValueError(f"--center must have a number for each of {slice_count} slices, got {finite_count} in {text}")
+    return centers
 
 
 def _estimate_centers(scan: Scan, angles: Array, beam: Any) -> Array:
@@ -60,7 +64,8 @@ def _build_geometry(scan: Scan, size: int, distances: Distances, is_cone: bool) 
     from ampkit.io.geometry import Geometry
 
     slice_count = len(scan.projections)
-    pitches, unit = dict(scan.spacing), scan.unit
+    pitches = dict(scan.spacing)
+    unit = scan.unit
     if distances is not None:
         pitches = pitches or {"X": distances[2]} | ({"Z": distances[2]} if is_cone else {})
         scale = distances[0] / distances[1]
@@ -92,7 +97,7 @@ def reconstruct_ct(
     center: Annotated[
         str | None,
         typer.Option(
-            metavar="X|FIRST,LAST|FILE",
+            metavar="X|FIRST:LAST|FILE",
             help="The detector position of the rotation axis: in all slices, in the first and the last, or in each. "
             "By default it is estimated.",
         ),

@@ -40,13 +40,16 @@ def evaluate_result(
     options.check_outputs([result, truth], picture=picture)
     if records.get_file_kind(result) != "result":
         raise ValueError(f"{result}: not a result from 'ampkit recover'")
-    layout, geometry = records.read_layout(result), records.read_geometry(result)
+    layout = records.read_layout(result)
+    geometry = records.read_geometry(result)
     full_scale = (geometry and geometry.full_scale) or 1
     peak = checks.check_number("--peak", full_scale if peak is None else peak, 0, ends="(]")
-    shape, size = layout["shape"], prod(layout["shape"])
+    shape = layout["shape"]
+    size = prod(layout["shape"])
     arrays = [read_array(result, default=name, lazy=True) for name in ("mean", "variance")]
     arrays = [array[:].reshape(1, size) if prod(array.shape) == size else array for array in arrays]
-    count, true_rows = arrays[0].shape[0], read_signals(truth, signals, decimal, size, header=header).rows
+    count = arrays[0].shape[0]
+    true_rows = read_signals(truth, signals, decimal, size, header=header).rows
     if is_image_source(split_source(truth)[0]):
         true_rows = read_array(truth)[None] if count == 1 else true_rows
         if full_scale > 1 and read_image_stack(truth, convert_to_counts).geometry.full_scale:
@@ -55,7 +58,8 @@ def evaluate_result(
         raise ValueError(f"{truth}: expected {count} signals of shape {shape}, as in {result}, got {true_rows.shape}")
     arrays.append(reshape_signals(true_rows, shape, order, truth))
 
-    scores, block_size = [], max(1, _BLOCK_ENTRY_COUNT // size)
+    scores = []
+    block_size = max(1, _BLOCK_ENTRY_COUNT // size)
     for first in range(0, count, block_size):
         mean, variance, true = (
             checks.check_array(name, array[first : first + block_size]).reshape(-1, size)

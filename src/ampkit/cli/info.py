@@ -51,7 +51,8 @@ def _describe_arrays(source: str, decimal: str | None, header: bool | None) -> d
     from ampkit.io.reading import list_arrays, split_source
     from ampkit.io.records import get_file_kind
 
-    rows, unreadable = [], []
+    rows = []
+    unreadable = []
     for name, array in list_arrays(source, decimal, header).items():
         if isinstance(array, Exception):
             unreadable.append({"unreadable": name, "reason": str(array).removeprefix(f"{split_source(source)[0]}: ")})

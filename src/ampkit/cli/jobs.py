@@ -82,10 +82,13 @@ class Settings:
             raise ValueError(f"--voxel-size must be positive, got {self.voxel_size}")
         # NIfTI calls its first axis x, which is the rows here.
         sizes = dict(zip("ZXY" if geometry.format == "nifti" else "ZYX", self.voxel_size, strict=True))
-        # Dots per inch describe a print, and unit steps with no unit are a writer's default.
-        is_placeholder = geometry.unit == "inch" or (geometry.unit is None and set(geometry.spacing.values()) <= {1})
-        if is_placeholder:
-            geometry = replace(geometry, spacing={}, unit=None, affine=None, format=None, header={})
+        # Dots per inch describe a print, and unit steps with no unit or position are a writer's default.
+        header = geometry.header.get("nifti")
+        is_located = header is not None and (header["sform_code"] or header["qform_code"])
+        is_default = geometry.unit is None and set(geometry.spacing.values()) <= {1} and not is_located
+        if geometry.unit == "inch" or is_default:
+            geometry = replace(geometry, spacing={}, unit=None, affine=None)
+            geometry = geometry if header is None else replace(geometry, format=None, header={})
         elif geometry.unit == "cm":  # TIFF's only metric unit.
             geometry = convert_spacing(geometry, "um")
         check_spacing("--voxel-size", sizes, geometry)
@@ -104,7 +107,8 @@ class Settings:
 def check_spacing(name: str, sizes: dict[str, float], geometry: Geometry) -> None:
     """Raise `ValueError` if the voxel `sizes` of `name`, in the unit of `geometry`, differ from its own."""
     for axis in "ZYX":
-        size, expected = sizes.get(axis), geometry.spacing.get(axis)
+        size = sizes.get(axis)
+        expected = geometry.spacing.get(axis)
         if size and expected and not isclose(size, expected, rel_tol=_VOXEL_SIZE_TOLERANCE):
             raise ValueError(
                 f"{name} contradicts the file's voxel size along {axis}: "

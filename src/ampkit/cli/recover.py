@@ -64,7 +64,13 @@ def recover_signals(
     if window or mask or (not has_operator and (is_clipped or get_suffix(source) == ".wav")):
         from ampkit.streaming.recordings import RECORDING_SUFFIXES, repair_file
 
-        unused = {"matrix": has_operator, "prior": prior, "shape": shape, "basis": basis, "nonnegative": nonnegative}
+        unused: dict[str, object] = {
+            "matrix": has_operator,
+            "prior": prior,
+            "shape": shape,
+            "basis": basis,
+            "nonnegative": nonnegative,
+        }
         unused |= {"max-iterations": max_iterations, "device": device, "scheduler": scheduler, "workers": workers}
         if names := [name for name, value in unused.items() if value]:
             raise ValueError(f"a recording is repaired in windows, which excludes --{names[0]}")

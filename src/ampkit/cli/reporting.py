@@ -6,7 +6,8 @@ from typing import Any
 
 import typer
 
-EXIT_BAD_INPUT, EXIT_NOT_CONVERGED = 2, 3
+EXIT_BAD_INPUT = 2
+EXIT_NOT_CONVERGED = 3
 _MAX_LISTED_FILE_COUNT = 4
 _UNLIMITED_WIDTH = 100_000  # Prevents Rich from wrapping or truncating a cell.
 

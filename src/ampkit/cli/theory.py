@@ -103,7 +103,8 @@ def measure_phase_diagram(
     from ampkit.io.writing import ARRAY_SUFFIXES, write_arrays
 
     options.check_outputs([prior, examples], output, (*ARRAY_SUFFIXES, ".png", ".pdf", ".svg"), picture)
-    data, checkpoint = _read_examples(examples, signals, decimal, header), output.with_name(output.name + ".checkpoint")
+    data = _read_examples(examples, signals, decimal, header)
+    checkpoint = output.with_name(output.name + ".checkpoint")
     grid = _parse_grid("--rates", rates), _parse_grid("--densities", densities) if data is None else None
     sweep_options: dict[str, Any] = {
         "size": size,

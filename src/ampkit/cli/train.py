@@ -80,7 +80,8 @@ def train_prior(
             rows = read_signals(source, signals, decimal, header=header).rows
             rows = reshape_signals(rows, signal_shape, order, source)
         else:
-            signal_shape, recording = None, load_dense_array(source, None, make_table_options(decimal, header))[:]
+            signal_shape = None
+            recording = load_dense_array(source, None, make_table_options(decimal, header))[:]
         try:
             if window is not None:
                 rows = split_recording(recording, window)[0]

@@ -46,15 +46,18 @@ def write_digit_folders(examples: PathName, new: PathName) -> None:
 
 def run_digits_demo(rate: float = 0.1, seed: int = 0) -> Demo:
     """Recover 100 digits from `rate` Gaussian measurements per pixel, with each shipped prior."""
-    images, rng = unseen_digits(_DIGIT_COUNT, seed), np.random.default_rng(seed)
+    images = unseen_digits(_DIGIT_COUNT, seed)
+    rng = np.random.default_rng(seed)
     signals = images.reshape(_DIGIT_COUNT, -1)
     size = signals.shape[1]
     A = ampkit.operators.random_matrix(max(1, round(rate * size)), size, seed=rng)
     y = signals @ A.T + _NOISE_VAR**0.5 * rng.standard_normal((_DIGIT_COUNT, len(A)))
-    rows, estimates = [], {}
+    rows = []
+    estimates = {}
     for name in ("mnist-factorized", "mnist-support", "mnist-grbm", *["mnist-best"] * bool(find_spec("torch"))):
         result, seconds = time_recovery(partial(ampkit.recover, y, A, ampkit.load_prior(name), noise_var=_NOISE_VAR))
-        mean, estimates[name] = result.mean.reshape(signals.shape), (result.mean, result.variance)
+        mean = result.mean.reshape(signals.shape)
+        estimates[name] = (result.mean, result.variance)
         rows.append(
             {
                 "prior": name,

@@ -17,8 +17,12 @@ from ampkit.plots.estimates import compute_zero_filled
 from ampkit.result import Iterate, Result
 
 _SHOWN_ITERATION_COUNT = 3
-_COIL_COUNT, _CALIBRATION_WIDTH, _MRI_NOISE_STD = 8, 24, 0.01
-_CT_SIZE, _PHOTON_COUNT, _ATTENUATION_PER_PIXEL = 200, 50_000, 0.04
+_COIL_COUNT = 8
+_CALIBRATION_WIDTH = 24
+_MRI_NOISE_STD = 0.01
+_CT_SIZE = 200
+_PHOTON_COUNT = 50_000
+_ATTENUATION_PER_PIXEL = 0.04
 
 
 def run_photo_demo(path: str | None = None, rate: float = 0.17, seed: int = 0) -> Demo:
@@ -28,12 +32,14 @@ def run_photo_demo(path: str | None = None, rate: float = 0.17, seed: int = 0) -
         ValueError: If `path` is not one image.
     """
     if path is None:
-        truth, channel_axis = import_demo_module("skimage.data").camera() / 255, None
+        truth = import_demo_module("skimage.data").camera() / 255
+        channel_axis = None
     else:
         batch = read_signals(path)
         if not batch.single or len(batch.rows.shape) < 3:
             raise ValueError(f"{path}: expected one image, got an array of shape {batch.rows.shape}")
-        truth, channel_axis = batch.rows[0].astype(float), batch.channel_axis
+        truth = batch.rows[0].astype(float)
+        channel_axis = batch.channel_axis
     A = ampkit.operators.ModulatedFourier.random(truth.shape, rate, seed, channel_axis=channel_axis)
     y = A.forward(truth)
     baselines = {"matched filter": A.adjoint(y) / rate}

@@ -13,7 +13,10 @@ from ampkit.io.geometry import UNDECLARED_AXES, Geometry, ImageStack, split_plan
 from ampkit.io.lazy import LazyArray, open_raw_array
 
 CFL_DTYPE = np.dtype("<c8")
-COIL_DIMENSION, MAPS_DIMENSION, _TIME_DIMENSION, _SLICE_DIMENSION = 3, 4, 10, 13
+COIL_DIMENSION = 3
+MAPS_DIMENSION = 4
+_TIME_DIMENSION = 10
+_SLICE_DIMENSION = 13
 
 
 def get_header_path(path: Path) -> Path:

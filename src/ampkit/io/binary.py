@@ -35,7 +35,8 @@ def _read_npy_header(file: IO[bytes]) -> tuple[Shape, bool, np.dtype[Any]]:
 def read_npy(path: Path, lazy: bool) -> FileArray:
     """Read a .npy file."""
     with path.open("rb") as file:
-        (shape, fortran, dtype), offset = _read_npy_header(file), file.tell()
+        shape, fortran, dtype = _read_npy_header(file)
+        offset = file.tell()
     is_streamed = check_declared_size(shape, dtype, lazy)
     check_stored_size(shape, dtype, path.stat().st_size - offset)
     return open_raw_array(path, offset, shape, dtype, fortran) if is_streamed else np.load(path)
@@ -43,7 +44,8 @@ def read_npy(path: Path, lazy: bool) -> FileArray:
 
 def _read_npz_member(path: Path, member: zipfile.ZipInfo, lazy: bool) -> FileArray:
     with zipfile.ZipFile(path) as archive, archive.open(member) as file:
-        (shape, fortran, dtype), header_size = _read_npy_header(file), file.tell()
+        shape, fortran, dtype = _read_npy_header(file)
+        header_size = file.tell()
         is_streamed = check_declared_size(shape, dtype, lazy and member.compress_type == zipfile.ZIP_STORED)
         check_stored_size(shape, dtype, member.file_size - header_size)
         if member.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
@@ -98,7 +100,8 @@ def read_idx(path: Path, lazy: bool) -> Array:
         magic, code, axis_count = struct.unpack(">HBB", file.read(4))
         if magic or code not in _IDX_DTYPES:
             raise ContentError("expected an IDX header")
-        shape, dtype = struct.unpack(f">{axis_count}I", file.read(4 * axis_count)), np.dtype(_IDX_DTYPES[code])
+        shape = struct.unpack(f">{axis_count}I", file.read(4 * axis_count))
+        dtype = np.dtype(_IDX_DTYPES[code])
         check_declared_size(shape, dtype)
         values = read_declared_bytes(file, shape, dtype)
     return values / np.float32(255) if code == 8 and axis_count == 3 else values

@@ -40,7 +40,8 @@ def _convert_to_rgba(image: Image) -> Array:
     if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
         from PIL import ImageCms
 
-        source, target = io.BytesIO(profile), ImageCms.createProfile("sRGB")
+        source = io.BytesIO(profile)
+        target = ImageCms.createProfile("sRGB")
         image = ImageCms.profileToProfile(image, source, target, outputMode="RGB") or image
     has_alpha = image.has_transparency_data
     return np.asarray(image.convert("RGBA" if has_alpha else "RGB"))

@@ -47,7 +47,8 @@ class ChunkedArray:
         return ChunkedArray(self.shape, dtype, lambda: map(function, self.iterate_chunks()))
 
     def to_array(self) -> Array:
-        values, start = np.empty(self.shape, self.dtype), 0
+        values = np.empty(self.shape, self.dtype)
+        start = 0
         for chunk in self.iterate_chunks():
             values.reshape(-1)[start : start + chunk.size] = chunk.ravel()
             start += chunk.size

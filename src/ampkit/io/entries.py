@@ -56,7 +56,8 @@ def check_declared_size(shape: Shape, dtype: np.dtype[Any], lazy: bool = False) 
     if dtype.kind not in "biufcUS" and dtype.names != ("real", "imag"):
         raise ContentError(f"expected numbers, got dtype {dtype}")
     lazy = lazy and len(shape) > 1
-    byte_count, limit = prod(map(int, shape)) * dtype.itemsize, MAX_STREAMED_BYTES if lazy else MAX_LOADED_BYTES
+    byte_count = prod(map(int, shape)) * dtype.itemsize
+    limit = MAX_STREAMED_BYTES if lazy else MAX_LOADED_BYTES
     if byte_count > limit or min(shape, default=0) < 0:
         raise ContentError(f"the declared shape {tuple(shape)} of {dtype} exceeds the limit of {limit >> 30:,} GiB")
     return lazy and byte_count > MIN_STREAMED_BYTES
@@ -78,7 +79,8 @@ def check_compressed_size(declared_byte_count: int, byte_count: int) -> None:
 
 def read_declared_bytes(file: io.BufferedIOBase, shape: Shape, dtype: np.dtype[Any]) -> Array:
     """Read a row-major array from a stream of unknown length. Memory grows only with the bytes that exist."""
-    content, byte_count = bytearray(), prod(shape) * dtype.itemsize
+    content = bytearray()
+    byte_count = prod(shape) * dtype.itemsize
     # The one byte more reaches the end, where gzip verifies its CRC.
     while block := file.read(min(_READ_BLOCK_BYTES, byte_count + 1 - len(content))):
         content += block

@@ -97,7 +97,8 @@ def _write_csv(
 
 def _write_volumes(path: Path, mean: LabeledArray, variance: LabeledArray, geometry: Geometry) -> list[Path]:
     """Write the means and the standard deviations as BART or NIfTI files, and return those."""
-    suffix, paths = get_suffix(path), _list_output_paths(path, geometry, False)
+    suffix = get_suffix(path)
+    paths = _list_output_paths(path, geometry, False)
     with ExitStack() as stack:  # No file is replaced unless all of them are complete.
         temporaries = [stack.enter_context(atomic_write(target)) for target in paths]
         for index, array in enumerate([mean, variance.map_values(np.sqrt)]):
@@ -155,7 +156,8 @@ def write_estimates(
         ValueError: If the format cannot hold the values.
         OSError: If a file is not writable.
     """
-    means, variances = as_chunked_array(mean), as_chunked_array(variance)
+    means = as_chunked_array(mean)
+    variances = as_chunked_array(variance)
     axes, geometry = label_signals(path, means.shape[0], means.shape[1:])
     check_estimate_output(path, geometry, means.dtype.kind == "c")
     if get_suffix(path) != ".csv":

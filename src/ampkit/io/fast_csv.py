@@ -16,7 +16,9 @@ from ampkit.io.tables import Layout
 
 # A chunk has about this many cells, which stay in cache. A wide table gets more, up to the second number, since the
 # parser has an overhead for each column of each chunk.
-CHUNK_CELLS, MAX_CHUNK_CELLS, MIN_CHUNK_ROWS = 1 << 17, 1 << 20, 320
+CHUNK_CELLS = 1 << 17
+MAX_CHUNK_CELLS = 1 << 20
+MIN_CHUNK_ROWS = 320
 _RETAINED_BYTES = 30 << 20
 _MAX_THREAD_COUNT = 4  # Each thread has its own chunk in memory.
 
@@ -26,7 +28,8 @@ class _ByteRange(io.FileIO):
 
     def __init__(self, path: Path, start: int, stop: int, rejects_comments: bool) -> None:
         super().__init__(path)
-        self.stop, self.rejects_comments = stop, rejects_comments
+        self.stop = stop
+        self.rejects_comments = rejects_comments
         self.seek(start)
 
     def read(self, size: int | None = -1, /) -> bytes:
@@ -40,7 +43,8 @@ class _ByteRange(io.FileIO):
 
 def _count_lines(path: Path, start: int, stop: int) -> int:
     with _ByteRange(path, start, stop, rejects_comments=False) as file:
-        count, data = 0, b""
+        count = 0
+        data = b""
         for data in iter(partial(file.read, 1 << 18), b""):
             count += int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
     return count + (not data.endswith(b"\n"))
@@ -50,7 +54,8 @@ def _parse_range(path: Path, layout: Layout, start: int, stop: int, output: Arra
     """Parse the bytes from `start` to `stop` into the leading rows of `output`, and return those rows."""
     import pandas
 
-    is_partial, row_count = len(layout.columns) < layout.width, 0
+    is_partial = len(layout.columns) < layout.width
+    row_count = 0
     cell_count = min(max(CHUNK_CELLS, MIN_CHUNK_ROWS * layout.width), MAX_CHUNK_CELLS)
     with _ByteRange(path, start, stop, rejects_comments=is_partial) as file:
         for frame in pandas.read_csv(
@@ -75,7 +80,8 @@ def _parse_range(path: Path, layout: Layout, start: int, stop: int, output: Arra
 
 def parse_regular_table(path: Path, layout: Layout) -> Array:
     """Return the numbers that `layout` selects. Raises `ValueError` unless every line is a plain data row."""
-    size, thread_count = path.stat().st_size, min(os.process_cpu_count() or 1, _MAX_THREAD_COUNT)
+    size = path.stat().st_size
+    thread_count = min(os.process_cpu_count() or 1, _MAX_THREAD_COUNT)
     with path.open("rb") as file:
         if re.search(rb"\0|\r[^\n]", b"".join(islice(file, layout.first_line - 1)) + file.peek()[:256]):
             raise ValueError("UTF-16, or line ends that shift the line numbers")
@@ -92,7 +98,8 @@ def parse_regular_table(path: Path, layout: Layout) -> Array:
     # pandas frees its buffers after each chunk. Freeing one larger block first makes glibc keep them for reuse.
     np.empty(_RETAINED_BYTES, np.uint8)
     with ThreadPoolExecutor(thread_count) as pool:
-        starts, stops = sorted({start, *offsets})[:-1], sorted(offsets)
+        starts = sorted({start, *offsets})[:-1]
+        stops = sorted(offsets)
         first_rows = np.cumsum([0, *pool.map(partial(_count_lines, path), starts, stops)])
         if first_rows[-1] * len(layout.columns) > size:
             raise ValueError("mostly blank lines")

@@ -170,7 +170,8 @@ def match_planes(name: str, companion: Geometry, geometry: Geometry) -> Array:
     Raises:
         ValueError: If none of these applies.
     """
-    axes, shape = geometry.stack_axes, geometry.get_shape(geometry.stack_axes)
+    axes = geometry.stack_axes
+    shape = geometry.get_shape(geometry.stack_axes)
     own_axes = "".join(axis for axis in companion.stack_axes if companion.get_shape(axis) != (1,))
     own_shape = companion.get_shape(own_axes)
     if not (set(own_axes) <= set("ZTC") and geometry.get_shape(own_axes) == own_shape):
@@ -178,7 +179,8 @@ def match_planes(name: str, companion: Geometry, geometry: Geometry) -> Array:
             return np.arange(prod(shape))
         if shape.count(prod(own_shape)) != 1:
             raise ValueError(f"expected one {name}, or one for each of {prod(shape)} slices, got {prod(own_shape)}")
-        own_axes, own_shape = axes[shape.index(prod(own_shape))], (prod(own_shape),)
+        own_axes = axes[shape.index(prod(own_shape))]
+        own_shape = (prod(own_shape),)
     positions = dict(zip(axes, np.indices(shape).reshape(len(shape), prod(shape)), strict=True))
     indices = np.zeros(prod(shape), int)
     for axis, length in zip(own_axes, own_shape, strict=True):

@@ -173,14 +173,16 @@ def _add_entries(entries: Entries, name: str, item: h5py.HLObject, ancestors: tu
     check_entry_count(entries)
     if item in ancestors:  # A link cycle.
         return
-    matlab_class, ancestors = _read_matlab_class(item), (*ancestors, item)
+    matlab_class = _read_matlab_class(item)
+    ancestors = (*ancestors, item)
     if matlab_class and matlab_class not in _MATLAB_CLASSES:
         entries[name] = make_unreadable_entry(f"{name} is a MATLAB {matlab_class} object, not an array")
     elif "MATLAB_sparse" in item.attrs:
         entries[name] = Entry(partial(_read_matlab_sparse, item))
     elif isinstance(item, h5py.Group):
         for key in item:
-            child_name, link = f"{name}/{key}".lstrip("/"), item.get(key, getlink=True)
+            child_name = f"{name}/{key}".lstrip("/")
+            link = item.get(key, getlink=True)
             if key in ("#refs#", "#subsystem#"):  # MATLAB's internal storage.
                 continue
             if isinstance(link, h5py.SoftLink | h5py.ExternalLink) and item.get(key) is None:

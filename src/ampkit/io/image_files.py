@@ -17,7 +17,7 @@ from ampkit.io.bitmaps import write_png
 from ampkit.io.chunked import LabeledArray
 from ampkit.io.geometry import Geometry
 
-OUTPUT_IMAGE_SUFFIXES = (".png", ".tif", ".tiff")
+OUTPUT_IMAGE_SUFFIXES = (".png", ".apng", ".tif", ".tiff")
 MAX_IMAGE_COUNT = 100_000
 _PHASE_PART = "-phase"
 # An estimate overshoots its image's range. An overshoot below both limits is estimation error, which PNG output clips
@@ -27,7 +27,7 @@ _MAX_RELATIVE_OVERSHOOT = 0.25
 
 
 def _is_png(path: Path) -> bool:
-    return path.suffix.lower() == ".png"
+    return path.suffix.lower() in (".png", ".apng")
 
 
 def _is_one_file(path: Path, geometry: Geometry) -> bool:
@@ -75,11 +75,15 @@ def _select_png_range(
     """
     white = float(geometry.full_scale or 1)
     level_count = geometry.full_scale or 1 << (8 if "S" in geometry.axes else 16)
-    low, high, clipped_count, is_in_range = np.inf, -np.inf, 0, True
+    low = np.inf
+    high = -np.inf
+    clipped_count = 0
+    is_in_range = True
     for images, variances in zip(mean.values.iterate_chunks(), variance.values.iterate_chunks(), strict=True):
         if not np.isfinite(images).all():
             raise ValueError("PNG cannot store an estimate that has NaN or infinite values: write .tif or .npz")
-        low, high = min(low, float(images.min())), max(high, float(images.max()))
+        low = min(low, float(images.min()))
+        high = max(high, float(images.max()))
         overshoot = np.abs(images - images.clip(0, white)) - 0.5 * white / level_count
         clipped_count += int(np.count_nonzero(overshoot > 0))
         is_in_range &= not np.any(overshoot > _MAX_RELATIVE_OVERSHOOT * white)
@@ -87,7 +91,8 @@ def _select_png_range(
         stds = np.sqrt(np.nan_to_num(variances))
         is_in_range &= bool(geometry.full_scale) or not np.any(overshoot > _MAX_OVERSHOOT_STDS * stds)
     if low == high:
-        low, high = min(low, 0.0), max(high, 0.0)
+        low = min(low, 0.0)
+        high = max(high, 0.0)
     if low == high or (is_in_range and (geometry.full_scale or high - low >= level_count**-0.5)):
         return (0.0, white), clipped_count
     return (low, high), 0
@@ -101,7 +106,7 @@ def _format_software(part: str) -> str:
 def _write_parts(
     path: Path, parts: Sequence[str], values: LabeledArray, geometry: Geometry, value_range: tuple[float, float] | None
 ) -> None:
-    from ampkit.io.tiff import order_tiff_axes, write_tiff
+    from ampkit.io.tiff_writing import order_tiff_axes, write_tiff
 
     def iterate_pages(axes: str) -> Iterator[Array]:
         page_shape = geometry.get_shape(axes[axes.index("Y") :])
@@ -110,7 +115,8 @@ def _write_parts(
 
     files: Iterable[Iterable[Array]]
     if _is_one_file(path, geometry) and not _is_png(path):
-        files, file_geometry = [iterate_pages(order_tiff_axes(geometry))], geometry
+        files = [iterate_pages(order_tiff_axes(geometry))]
+        file_geometry = geometry
     else:
         pages = iterate_pages(geometry.stack_axes + geometry.plane_axes)
         files = [pages] if len(parts) == 1 else ([page] for page in pages)
@@ -152,7 +158,8 @@ def write_images(
 ) -> dict[str, object]:
     """Write the means, and return the report that `write_estimates` documents. No file of `inputs` is deleted."""
     is_complex = mean.values.dtype.kind == "c"
-    paths, parts = list_image_paths(path, geometry, is_complex), _list_parts(path, geometry, is_complex)
+    paths = list_image_paths(path, geometry, is_complex)
+    parts = _list_parts(path, geometry, is_complex)
     if geometry.format != ("png" if _is_png(path) else "tiff"):
         geometry = replace(geometry, header={})
     values = mean.map_values(np.abs) if is_complex else mean

@@ -81,7 +81,8 @@ def _list_directory_frames(directory: Path) -> FrameList:
         return decode_frame
 
     first_frame: dict[str, tuple[Path, tuple[int, ...]]] = {}
-    decoders, geometries = [], []
+    decoders = []
+    geometries = []
     for file in list_image_files(directory):
         with wrap_file_errors(file):
             for series in list_series(file).values():
@@ -93,9 +94,11 @@ def _list_directory_frames(directory: Path) -> FrameList:
     header = {"has_color": any(other.header.get("has_color", True) for other in geometries)}
     is_uniform = all((other.axes, other.shape) == (first.axes, first.shape) for other in geometries)
     if is_uniform and set(first.axes) & set("TZC"):  # One hyperstack in each file.
-        axes, shape = label_axes("Q" + first.axes), (len(geometries), *first.shape)
+        axes = label_axes("Q" + first.axes)
+        shape = (len(geometries), *first.shape)
     else:
-        axes, shape = "Q", (len(decoders),)
+        axes = "Q"
+        shape = (len(decoders),)
     return FrameList(decoders, Geometry(axes, shape, first.spacing, first.unit, format="directory", header=header))
 
 
@@ -130,7 +133,8 @@ def read_frames(path: Path, frames: FrameList, convert: Conversion, lazy: bool =
             header["is_gray_rgb"] = not path.is_dir()
         sample_count = stack.shape[3]
     is_color = sample_count == 3 and header.get("has_color", True)
-    labels, plane_shape = "YX", shape[1:3]
+    labels = "YX"
+    plane_shape = shape[1:3]
     if sample_count > 1:
         label = "S" if is_color else "C" if "C" not in geometry.axes else "K"
         is_leading = not is_color and header.get("is_planar", False)

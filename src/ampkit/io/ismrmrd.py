@@ -56,10 +56,12 @@ def _parse_encoding(element: ElementTree.Element) -> Encoding:
         vector = np.array([float(text or 1) for text in texts])
         return np.where(vector > 0, vector, 1) if texts[0] and vector[0] > 0 else None
 
-    size, field_of_view = find_vector("encodedSpace/matrixSize"), find_vector("encodedSpace/fieldOfView_mm")
+    size = find_vector("encodedSpace/matrixSize")
+    field_of_view = find_vector("encodedSpace/fieldOfView_mm")
     if size is None:
         raise ContentError("expected encodedSpace/matrixSize in the ISMRMRD header")
-    recon_size, recon_field_of_view = find_vector("reconSpace/matrixSize"), find_vector("reconSpace/fieldOfView_mm")
+    recon_size = find_vector("reconSpace/matrixSize")
+    recon_field_of_view = find_vector("reconSpace/fieldOfView_mm")
     crop_shape = size if recon_size is None else recon_size
     if field_of_view is not None and recon_field_of_view is not None:
         # The matrix may ask for interpolation as well. It only settles the rounding of the fields of view.
@@ -127,7 +129,8 @@ def _fill_grid(readouts: list[_Readout], encoding: Encoding) -> Array:
     """Return the (coils, x, y, z) k-space of Cartesian readouts. Repeated lines are averaged."""
     size = encoding.size
     _check_matrix_size(size, readouts)
-    total, weights = np.zeros((len(readouts[0].data), *size), np.complex64), np.zeros(size, np.float32)
+    total = np.zeros((len(readouts[0].data), *size), np.complex64)
+    weights = np.zeros(size, np.float32)
     for head, data, _ in readouts:
         line = [int(head["idx"][f"kspace_encode_step_{step}"]) + encoding.line_offsets[step - 1] for step in (1, 2)]
         is_reversed = head["flags"] & _REVERSE_FLAG
@@ -178,7 +181,8 @@ def build_geometry(encoding: Encoding, stack_axes: str, stack_shape: Shape, is_v
     voxel_axes = "ZYX" if is_volume else "YXZ"
     axis_count = 3 if is_volume else 2
     spacing = dict(zip(voxel_axes, encoding.voxel_size or (), strict=False))
-    axes, shape = stack_axes + voxel_axes[:axis_count], stack_shape + encoding.crop_shape[:axis_count]
+    axes = stack_axes + voxel_axes[:axis_count]
+    shape = stack_shape + encoding.crop_shape[:axis_count]
     return Geometry(axes, shape, spacing, "mm" if spacing else None, voxel_axes)
 
 
@@ -259,8 +263,10 @@ def _read_trajectories(
 
 def read_ismrmrd(path: Path, header: Entry, name: str) -> KSpace:
     """Read the acquisitions in the dataset `name`. Those of the first encoding space are the images."""
-    encodings, acquisitions = read_encodings(header), _Acquisitions.open(path, name)
-    encoding, heads = encodings[0], acquisitions.heads
+    encodings = read_encodings(header)
+    acquisitions = _Acquisitions.open(path, name)
+    encoding = encodings[0]
+    heads = acquisitions.heads
     is_signal = heads["flags"] & _NON_IMAGING_FLAGS == 0
     is_shared = is_signal & (heads["flags"] & _CALIBRATION_AND_IMAGING_FLAG != 0)
     is_reference = is_signal & ~is_shared & (heads["flags"] & _CALIBRATION_FLAG != 0)

@@ -38,7 +38,8 @@ class LazyArray:
         positions: slice | Array
         if isinstance(index, slice) and index.step is None:
             start, stop, _ = index.indices(len(self))
-            selection, positions = slice(start, max(start, stop)), slice(None)
+            selection = slice(start, max(start, stop))
+            positions = slice(None)
         else:
             indices = np.arange(*index.indices(len(self))) if isinstance(index, slice) else np.asarray(index)
             if ((indices < -len(self)) | (indices >= len(self))).any():
@@ -96,7 +97,8 @@ def open_raw_array(path: Path, offset: int, shape: Shape, dtype: np.dtype[Any], 
 def stack_lazily(path: PathName, count: int, load_row: Callable[[int], Array]) -> LazyArray:
     """Return the stack of `load_row(0)` to `load_row(count - 1)`, which must agree in shape and dtype."""
     first_row = load_row(0)
-    shape, dtype = (count, *first_row.shape), first_row.dtype
+    shape = (count, *first_row.shape)
+    dtype = first_row.dtype
 
     def read_axis(axis: int, selection: Selection) -> Array:
         indices = np.arange(shape[axis])[selection]

@@ -26,10 +26,15 @@ from ampkit.io.entries import (
 from ampkit.io.errors import ContentError
 
 HEADER_SIZE = 128
-MI_MATRIX, MI_COMPRESSED = 14, 15
+MI_MATRIX = 14
+MI_COMPRESSED = 15
 _STORAGE_DTYPES = {1: "i1", 2: "u1", 3: "i2", 4: "u2", 5: "i4", 6: "u4", 7: "f4", 9: "f8", 12: "i8", 13: "u8"}
 _STORAGE_DTYPES |= {16: "u1", 17: "u2", 18: "u4"}  # UTF-8, UTF-16 and UTF-32.
-_CELL, _STRUCT, _CHAR, _SPARSE, _OPAQUE = 1, 2, 4, 5, 17
+_CELL = 1
+_STRUCT = 2
+_CHAR = 4
+_SPARSE = 5
+_OPAQUE = 17
 _CLASS_DTYPES = dict(enumerate(["f8", "f4", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8"], 6))
 # Listing reads smaller variables whole, so that a checksum covers their names. Trades that against listing time.
 _MAX_VERIFIED_BYTES = 1 << 24
@@ -47,7 +52,8 @@ class _Element(NamedTuple):
         position = 0
         while position < len(self.data):
             code, size = struct.unpack_from(self.byte_order + "II", self.data, position)
-            start, next_position = position + 8, position + 8 + size + -size % 8
+            start = position + 8
+            next_position = position + 8 + size + -size % 8
             if code >> 16:  # A small element packs its size and code in four bytes.
                 code, size, start, next_position = code & 0xFFFF, code >> 16, position + 4, position + 8
             yield _Element(code, self.data[start : start + size], self.byte_order)
@@ -82,7 +88,8 @@ def _decode_matrix(matrix: _Matrix) -> FileArray:
     if matrix.class_code == _SPARSE:
         from scipy.sparse import csc_array
 
-        rows, starts = next(matrix.parts).to_array(), next(matrix.parts).to_array()
+        rows = next(matrix.parts).to_array()
+        starts = next(matrix.parts).to_array()
         sparse = csc_array((_decode_values(matrix, len(rows)), rows, starts), shape=matrix.shape, copy=True)
         sparse.check_format()
         return sparse
@@ -91,7 +98,8 @@ def _decode_matrix(matrix: _Matrix) -> FileArray:
 
 def _decode_values(matrix: _Matrix, capacity: int | None = None) -> Array:
     """MATLAB stores values in the narrowest type that holds them. `capacity` is a sparse matrix's index count."""
-    dtype, part = np.dtype(_CLASS_DTYPES.get(matrix.class_code, "f8")), next(matrix.parts)
+    dtype = np.dtype(_CLASS_DTYPES.get(matrix.class_code, "f8"))
+    part = next(matrix.parts)
     is_logical_sparse = len(part.data) == capacity  # One byte per value, although tagged as double.
     real = np.frombuffer(part.data, "u1") if is_logical_sparse else part.to_array()
     values = real.astype(np.result_type(dtype, np.complex64) if matrix.is_complex else dtype)
@@ -146,7 +154,8 @@ def list_matlab_entries(path: Path) -> Entries:
     """List the variables of a .mat file of any version, and the leaves of its structs and cells."""
     entries: Entries = {}
     with path.open("rb") as file:
-        header, file_size = file.read(HEADER_SIZE), path.stat().st_size
+        header = file.read(HEADER_SIZE)
+        file_size = path.stat().st_size
         byte_order = {b"\0\1IM": "<", b"\1\0MI": ">"}.get(header[124:])
         if byte_order is None:
             return _list_other_version(path)

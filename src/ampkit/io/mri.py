@@ -42,7 +42,8 @@ def _build_cfl_geometry(image_dimensions: Shape, frame_dimensions: Shape, voxel_
 
 def _read_cfl_planes(path: Path, is_kspace: bool, voxel_axes: str | None = None, set_count: int = 1) -> ImageStack:
     """Return (images, coils, height, width) planes, with an axis of sets before the coils if there are several."""
-    shape, frames = bart.read_cfl_shape(path), _open_cfl(path, set_count)
+    shape = bart.read_cfl_shape(path)
+    frames = _open_cfl(path, set_count)
     voxel_axes = voxel_axes or bart.label_voxel_axes(shape, 0)
     depth_index = voxel_axes.index("Z")
     depth = shape[depth_index]
@@ -110,7 +111,8 @@ def _read_plain_trajectory(source: PathName, shape: Shape | None) -> tuple[Array
 
 def _read_bart_non_cartesian(path: Path, trajectory_path: Path, shape: Shape | None) -> KSpace:
     positions, shape, voxel_axes = _read_bart_trajectory(trajectory_path, shape)
-    dimensions, own_dimensions = bart.read_cfl_shape(path), bart.read_cfl_shape(trajectory_path)
+    dimensions = bart.read_cfl_shape(path)
+    own_dimensions = bart.read_cfl_shape(trajectory_path)
     frame_shape = (*dimensions[4:], *(1,) * len(own_dimensions))[::-1]
     own_frame_shape = (*own_dimensions[4:], *(1,) * len(dimensions))[::-1]
     sample_shape = tuple(length for length in dimensions[:3] if length > 1)
@@ -128,7 +130,8 @@ def _read_bart_non_cartesian(path: Path, trajectory_path: Path, shape: Shape | N
 
 
 def _read_non_cartesian(source: PathName, coordinates: PathName, shape: Shape | None) -> KSpace:
-    path, trajectory_path = split_source(source)[0], split_source(coordinates)[0]
+    path = split_source(source)[0]
+    trajectory_path = split_source(coordinates)[0]
     if get_suffix(trajectory_path) != ".cfl":
         positions, shape = _read_plain_trajectory(coordinates, shape)
     else:
@@ -139,7 +142,8 @@ def _read_non_cartesian(source: PathName, coordinates: PathName, shape: Shape | 
             return _read_bart_non_cartesian(path, trajectory_path, shape)
         positions, shape, _ = _read_bart_trajectory(trajectory_path, shape)
         positions = positions.squeeze()
-    data, sample_shape = load_dense_array(source), positions.shape[:-1]
+    data = load_dense_array(source)
+    sample_shape = positions.shape[:-1]
     axis_count = len(sample_shape)
     if data.shape[-axis_count:] != sample_shape or get_suffix(path) == ".cfl":
         if data.shape[:axis_count] != sample_shape:
@@ -223,7 +227,8 @@ def read_coil_maps(source: PathName, coil_axis: int | None = None) -> ImageStack
 
 def read_sampling_mask(source: PathName, scan: KSpace) -> ImageStack:
     """Read (slices, height, width) masks for Cartesian `scan`. A mask of whole rows or columns has a length of 1."""
-    path, (height, width) = split_source(source)[0], scan.kspace.shape[-2:]
+    path = split_source(source)[0]
+    height, width = scan.kspace.shape[-2:]
     with wrap_file_errors(path):
         check_file(path)
         if get_suffix(path) == ".cfl" and scan.geometry.format == "bart":

@@ -22,7 +22,9 @@ _UNIT_NAMES = {None: "unknown", "m": "meter", "mm": "mm", "um": "micron"}
 
 def _open_values(path: Path, image: Any, lazy: bool) -> Array | LazyArray:
     """Return the stored values with their axes reversed, which makes them row-major."""
-    shape, dtype, offset = image.shape[::-1], image.get_data_dtype(), image.dataobj.offset
+    shape = image.shape[::-1]
+    dtype = image.get_data_dtype()
+    offset = image.dataobj.offset
     is_compressed = path.suffix.lower() == ".gz"
     is_streamed = check_declared_size(shape, dtype, lazy and not is_compressed)
     if not is_compressed:

@@ -127,12 +127,14 @@ def read_signals(
         ValueError: If the file is unreadable or its orientation is ambiguous.
     """
     checks.check_choice("signals", signals, ORIENTATIONS)
-    path, options = split_source(source)[0], make_table_options(decimal, header, size)
+    path = split_source(source)[0]
+    options = make_table_options(decimal, header, size)
     if is_image_source(path):
         stack = read_image_stack(source).planes
         return Batch(stack, len(stack) == 1 and not path.is_dir(), 2 if stack.ndim == 4 else None)
     array = load_dense_array(source, None, options)
-    shape, entry_count = array.shape, prod(array.shape)
+    shape = array.shape
+    entry_count = prod(array.shape)
     if entry_count == max(shape, default=1) and size in (None, entry_count):
         return Batch(np.reshape(array, (1, -1)), True)
     if entry_count == size:

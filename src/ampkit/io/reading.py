@@ -218,7 +218,8 @@ def list_arrays(
     Raises:
         ValueError: If the file as a whole is unreadable.
     """
-    (path, name), options = split_source(source), make_table_options(decimal, header)
+    path, name = split_source(source)
+    options = make_table_options(decimal, header)
     if name is not None:
         return {name: load_array(source, None, True, options)}
     with wrap_file_errors(path):

@@ -106,7 +106,8 @@ def read_operator(source: PathName, decimal: str | None = None, *, header: bool 
     if "operator" not in fields:
         return read_array(f"{source}:A")
     with wrap_file_errors(source):
-        layout, kind = read_layout(source), str(fields["operator"][0])
+        layout = read_layout(source)
+        kind = str(fields["operator"][0])
         signs = fields["signs"].reshape(layout["shape"]) if "signs" in fields else None
         options = {"complex_signal": bool(fields["complex_signal"][0])} if kind == "fourier" else {}
         return get_transform_class(kind)(

@@ -48,9 +48,11 @@ def read_stack(
     if stack is not None and channel_axis is None:
         return stack
     if stack is None:
-        array, geometry = load_dense_array(source, "mean"), records.read_geometry(source)
+        array = load_dense_array(source, "mean")
+        geometry = records.read_geometry(source)
     else:
-        array, geometry = stack.to_array(), stack.geometry
+        array = stack.to_array()
+        geometry = stack.geometry
     color_index = checks.check_axis("--channel-axis", channel_axis, array.shape)
     with wrap_file_errors(path):
         if geometry is not None and color_index is None:

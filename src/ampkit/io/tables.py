@@ -25,7 +25,8 @@ from ampkit.io.cells import (
 from ampkit.io.errors import ContentError
 
 # The layout is inferred from this much of a table: trades the longest preamble against the time to start.
-_SAMPLE_CHARACTERS, _MIN_SAMPLE_ROWS = 1 << 15, 8
+_SAMPLE_CHARACTERS = 1 << 15
+_MIN_SAMPLE_ROWS = 8
 
 
 class TableOptions(NamedTuple):
@@ -64,7 +65,8 @@ class Layout(NamedTuple):
 
 def take_sample(rows: Iterable[Row]) -> list[Row]:
     """Return the leading non-blank rows, from which the layout is inferred."""
-    sample, character_count = [], 0
+    sample = []
+    character_count = 0
     for row in rows:
         if any(row.cells):
             sample.append(row)
@@ -214,7 +216,9 @@ def infer_layout(rows: Iterable[Row], separator: str, column: str | None, option
         index = _find_column(header, column)
         if len(header) <= value_columns[-1] or (separator == " " and len(header) != width):
             raise ContentError(f"the header has {len(header)} names, but line {data[0].line} has {width} values")
-        columns, empty_columns, width = [index], [], max(width, len(header))
+        columns = [index]
+        empty_columns = []
+        width = max(width, len(header))
     elif len(columns) > 1 and len(header) > columns[-1]:
         first_cells = (cell for row in data for cell in row.cells[columns[0] : columns[0] + 1])
         columns = columns[_is_index_column(header[columns[0]], first_cells) :]
@@ -259,7 +263,8 @@ def _is_footer(row: Row, layout: Layout) -> bool:
 
 
 def _iterate_values(rows: Iterable[Row], layout: Layout) -> Iterator[list[float | complex | None]]:
-    footer, min_length = None, max(layout.value_columns[-1], layout.columns[-1]) + 1
+    footer = None
+    min_length = max(layout.value_columns[-1], layout.columns[-1]) + 1
     for row in rows:
         if row.line < layout.first_line or not row.is_content:
             continue

@@ -1,10 +1,10 @@
-"""TIFF files, read by their series: plain, ImageJ, OME and the other kinds that tifffile knows."""
+"""Reading TIFF files by their series: plain, ImageJ, OME and the other kinds that tifffile knows."""
 
 import logging
 import re
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
@@ -15,25 +15,22 @@ from typing import Any
 import numpy as np
 import tifffile
 
-from ampkit.backend.types import Array, Shape
+from ampkit.backend.types import Array
 from ampkit.io.bitmaps import decode_frame
 from ampkit.io.entries import check_declared_size, check_stored_size
 from ampkit.io.errors import ContentError
 from ampkit.io.frames import (
-    EXIF_ORIENTATION_TAG,
     Frame,
     FrameList,
     check_pixel_count,
     convert_samples,
     order_pixel_axes,
     orient_frame,
-    restore_plane,
 )
-from ampkit.io.geometry import Geometry, convert_length, convert_spacing, label_axes, parse_length_unit
+from ampkit.io.geometry import Geometry, convert_length, label_axes, parse_length_unit
 from ampkit.io.lazy import open_raw_array
 
 _COLOR_SAMPLE_COUNTS = {"MINISWHITE": 1, "MINISBLACK": 1, "PALETTE": 1, "RGB": 3, "SEPARATED": 4}
-_MAX_CLASSIC_BYTES = (1 << 32) - (1 << 25)
 # ImageJ's calibration, which stays true of a result. Its other fields describe the layout or the display.
 _IMAGEJ_FIELDS = ("unit", "yunit", "zunit", "spacing", "finterval", "fps", "tunit", "xorigin", "yorigin", "zorigin")
 _OME_CHANNEL_FIELDS = re.compile("Name|Color|AcquisitionMode|(Emission|Excitation)Wavelength(Unit)?")
@@ -51,7 +48,8 @@ def _check_tiff_log() -> Iterator[None]:
             raise ValueError(record.getMessage())
         return False
 
-    logger, thread = logging.getLogger("tifffile"), threading.get_ident()
+    logger = logging.getLogger("tifffile")
+    thread = threading.get_ident()
     logger.addFilter(check_record)
     try:
         yield
@@ -61,7 +59,8 @@ def _check_tiff_log() -> Iterator[None]:
 
 def _read_page(page: Any) -> Array:
     """Return the samples of a page, whose file is open only meanwhile."""
-    tags, file = page.keyframe, page.parent.filehandle
+    tags = page.keyframe
+    file = page.parent.filehandle
     check_pixel_count(tags.imagelength, tags.imagewidth)
     check_declared_size(tags.shape, np.dtype(float))
     if tags.compression == tifffile.COMPRESSION.NONE and tags.bitspersample == 8 * tags.dtype.itemsize:
@@ -101,7 +100,8 @@ def _is_opacity(alpha: Array, series: Any) -> bool:
 
 def _convert_page(samples: Array, tags: Any) -> tuple[Frame, int]:
     """Return the color and the extra samples of a page as one frame, and the number of color samples in it."""
-    samples, photometric = _arrange_samples(samples, tags), _get_photometric(tags)
+    samples = _arrange_samples(samples, tags)
+    photometric = _get_photometric(tags)
     is_unsigned = samples.dtype.kind == "u" and isinstance(tags.bitspersample, int)
     max_value = 2**tags.bitspersample - 1 if is_unsigned else None
     values, full_scale, _ = convert_samples(samples, max_value)
@@ -135,7 +135,8 @@ def _list_decoders(path: Path, series: Any) -> list[Callable[[], Frame]]:
         return [partial(_decode_with_pillow, path, page.index) for page in pages]
     readers: list[Callable[[], Array]] = [partial(_read_page, page) for page in pages]
     if len(pages) < page_count:  # ImageJ writes one page for a large stack, with the other images after its data.
-        shape, dtype = (page_count, tags.size), series.dtype.newbyteorder(tags.parent.byteorder)
+        shape = (page_count, tags.size)
+        dtype = series.dtype.newbyteorder(tags.parent.byteorder)
         check_stored_size(shape, dtype, path.stat().st_size - series.dataoffset)
         stack = open_raw_array(path, series.dataoffset, shape, dtype)
         readers = [partial(stack.__getitem__, index) for index in range(page_count)]
@@ -168,7 +169,7 @@ def _decode_with_pillow(path: Path, index: int) -> Frame:
         return decode_frame(path, image)
 
 
-def _parse_imagej_unit(metadata: dict[str, Any], field: str) -> str | None:
+def parse_imagej_unit(metadata: dict[str, Any], field: str) -> str | None:
     """ImageJ escapes the micro sign. Its "yunit" and "zunit" default to its "unit"."""
     return parse_length_unit(str(metadata.get(field, metadata.get("unit", ""))).replace("\\u00B5", "u"))
 
@@ -181,9 +182,7 @@ def _read_spacing(tiff: Any, series: Any, orientation: int) -> tuple[dict[str, f
         steps |= {axis: 1 / density for axis, density in zip("XY", series.keyframe.resolution, strict=True) if density}
     if series.kind == "imagej":
         metadata = tiff.imagej_metadata
-        units = {
-            axis: _parse_imagej_unit(metadata, f"{name}unit") for axis, name in [("X", ""), ("Y", "y"), ("Z", "z")]
-        }
+        units = {axis: parse_imagej_unit(metadata, f"{name}unit") for axis, name in [("X", ""), ("Y", "y"), ("Z", "z")]}
         steps.pop("Z", None)
         steps |= {"Z": abs(float(metadata["spacing"]))} if metadata.get("spacing") else {}
     unit = "um" if units.get("X") and series.kind == "imagej" and units["X"] != "inch" else units.get("X")
@@ -204,7 +203,8 @@ def _read_ome_header(tiff: Any, index: int) -> dict[str, Any]:
     """Return the calibration of an OME image as tifffile's writer takes it, and its optics for `compute_psf`."""
     ome = tifffile.xml2dict(tiff.ome_metadata)["OME"]
     image = _as_list(ome["Image"])[index]
-    pixels, settings = image["Pixels"], image.get("ObjectiveSettings") or {}
+    pixels = image["Pixels"]
+    settings = image.get("ObjectiveSettings") or {}
     channels = _as_list(pixels.get("Channel"))
     objectives = [
         item for instrument in _as_list(ome.get("Instrument")) for item in _as_list(instrument.get("Objective"))
@@ -239,9 +239,11 @@ def _read_ome_header(tiff: Any, index: int) -> dict[str, Any]:
 def _read_geometry(tiff: Any, series: Any) -> Geometry:
     tags = series.keyframe
     axis_count = min(series.axes.index(axis) for axis in "YS" if axis in series.axes) if "Y" in series.axes else 0
-    labels, shape = series.axes[:axis_count], series.shape[:axis_count]
+    labels = series.axes[:axis_count]
+    shape = series.shape[:axis_count]
     if prod(shape) != series.size // tags.size:  # The declared axes do not follow the pages.
-        labels, shape = "Q", (series.size // tags.size,)
+        labels = "Q"
+        shape = (series.size // tags.size,)
     orientation = int(tags.tags.valueof("Orientation", 1))
     spacing, unit = _read_spacing(tiff, series, orientation)
     header = {"kind": series.kind, "orientation": orientation, "is_planar": tags.shaped[0] > 1}
@@ -282,90 +284,3 @@ def list_tiff_series(path: Path) -> dict[str, FrameList]:
         geometry = replace(first, axes=label_axes("Q" + first.axes), shape=(len(stacks), *first.shape))
         return {"image": FrameList(decoders, geometry)}
     return {f"series{index}": stack for index, stack in enumerate(stacks)}
-
-
-def order_tiff_axes(geometry: Geometry) -> str:
-    """Return the axes in the order in which `write_tiff` takes the values: the source's own, or ImageJ's."""
-    if geometry.format == "tiff" or not set(geometry.stack_axes) <= set("TZC"):
-        sample_axis = geometry.header.get("sample_axis", geometry.plane_axes[2:])
-        return "".join(axis for axis in geometry.stack_axes if axis != sample_axis) + "YX" + sample_axis
-    return "".join(axis for axis in "TZCYXS" if axis in geometry.axes)
-
-
-def _get_stored_steps(geometry: Geometry, unit: str | None) -> dict[str, float]:
-    """Return the steps along the stored axes, in `unit` if there is one."""
-    stored_axes = dict(zip("YX", order_pixel_axes(geometry.header.get("orientation", 1)), strict=True))
-    spacing = convert_spacing(geometry, unit).spacing if unit else geometry.spacing
-    return {stored_axes.get(axis, axis): float(f"{step:.12g}") for axis, step in spacing.items()}
-
-
-def _describe_imagej(geometry: Geometry, axes: str, source: dict[str, Any]) -> dict[str, Any]:
-    def get_step(axis: str, unit_field: str) -> float | None:
-        return _get_stored_steps(geometry, _parse_imagej_unit(source, unit_field) or "um").get(axis)
-
-    fields = {"unit": geometry.unit and "um", "finterval": geometry.spacing.get("T")}
-    metadata = {name: value for name, value in fields.items() if value} | source | {"axes": axes}
-    if geometry.unit and not _parse_imagej_unit(source, "unit"):
-        metadata["unit"] = "um"
-    if depth := get_step("Z", "zunit"):
-        metadata["spacing"] = depth
-    resolution = (1 / (get_step("X", "unit") or 1), 1 / (get_step("Y", "yunit") or 1))
-    return {"imagej": True, "resolution": resolution, "metadata": metadata}
-
-
-def _describe_ome(geometry: Geometry, axes: str, source: dict[str, Any]) -> dict[str, Any]:
-    metadata = ({"TimeIncrement": geometry.spacing["T"]} if "T" in geometry.spacing else {}) | source | {"axes": axes}
-    for axis in "XYZ":
-        unit = parse_length_unit(source.get(f"PhysicalSize{axis}Unit", "um"))
-        if unit and (step := _get_stored_steps(geometry, unit).get(axis)):
-            metadata[f"PhysicalSize{axis}"] = step
-    return _describe_resolution(geometry) | {"ome": True, "metadata": metadata}
-
-
-def _describe_resolution(geometry: Geometry) -> dict[str, Any]:
-    unit = geometry.unit if geometry.unit in (None, "inch") else "cm"
-    steps = _get_stored_steps(geometry, unit)
-    resolution = (1 / steps.get("X", 1), 1 / steps.get("Y", 1))
-    return {"resolution": resolution, "resolutionunit": {None: "NONE", "inch": "INCH", "cm": "CENTIMETER"}[unit]}
-
-
-def _describe_tiff(geometry: Geometry, axes: str, shape: Shape, dtype: np.dtype[Any]) -> dict[str, Any]:
-    """Return the arguments of `tifffile.imwrite` that declare `axes`, which are in stored order, and the spacing."""
-    source_kind, source = geometry.header.get("kind"), dict(geometry.header.get("metadata", {}))
-    has_hyperstack_axes = bool(set(axes) & set("TZC"))
-    is_calibrated = source_kind is None and geometry.unit not in (None, "inch")
-    is_plain = source_kind == "shaped" and "Z" not in geometry.spacing
-    if set(axes) <= set("TZCYXS") and not is_plain:
-        # ImageJ has one order of axes, and neither floating-point color nor double precision.
-        fits_imagej = re.fullmatch("T?Z?C?YX", axes) and dtype == np.float32
-        if source_kind != "ome" and fits_imagej and (source_kind == "imagej" or has_hyperstack_axes or is_calibrated):
-            return _describe_imagej(geometry, axes, source if source_kind == "imagej" else {})
-        if source_kind == "ome" or has_hyperstack_axes:
-            return _describe_ome(geometry, axes, source if source_kind == "ome" else {})
-    metadata: dict[str, Any] = source if source_kind == "shaped" else {"axes": re.sub("[^TZCYXS]", "Q", axes)}
-    source_shape = tuple(metadata.pop("shape", shape))
-    if [length for length in source_shape if length > 1] == [length for length in shape if length > 1]:
-        shape = source_shape
-    elif len(source_shape) != len(shape):
-        metadata.pop("axes", None)
-    return _describe_resolution(geometry) | {"ome": False, "shape": shape, "metadata": metadata}
-
-
-def write_tiff(path: Path, pages: Iterable[Array], geometry: Geometry, dtype: np.dtype[Any], software: str) -> None:
-    """Write real `pages` of `dtype`, in row-major order of `order_tiff_axes(geometry)`, as one series."""
-    axes, is_planar = order_tiff_axes(geometry), geometry.header.get("is_planar", False)
-    stack_axes = axes[: axes.index("Y")]
-    page_shape = restore_plane(np.empty(geometry.get_shape(axes[len(stack_axes) :]), bool), geometry).shape
-    page_axes, layout = "YXS"[: len(page_shape)], {"photometric": "minisblack"}
-    if len(page_shape) == 3:
-        layout = {"photometric": "rgb" if page_shape[2] == 3 and axes[-1] in "XS" else "minisblack"}
-        layout["planarconfig"] = "separate" if is_planar else "contig"
-    page_order = (2, 0, 1) if is_planar and len(page_shape) == 3 else tuple(range(len(page_shape)))
-    shape = (*geometry.get_shape(stack_axes), *(page_shape[index] for index in page_order))
-    options = _describe_tiff(geometry, stack_axes + "".join(page_axes[index] for index in page_order), shape, dtype)
-    if (orientation := geometry.header.get("orientation", 1)) != 1:
-        options["extratags"] = [(EXIF_ORIENTATION_TAG, "H", 1, orientation, False)]
-    options["bigtiff"] = prod(shape) * dtype.itemsize > _MAX_CLASSIC_BYTES and "imagej" not in options
-    stored_pages = (np.ascontiguousarray(restore_plane(page, geometry).transpose(page_order), dtype) for page in pages)
-    with warnings.catch_warnings(action="ignore"):  # ImageJ's layout for files above 4 GB draws a warning.
-        tifffile.imwrite(path, stored_pages, dtype=dtype, software=software, **{"shape": shape, **layout, **options})

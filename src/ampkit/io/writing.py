@@ -108,7 +108,8 @@ def _write_dataset(file: h5py.File, name: str, array: ChunkedArray, check_writte
         encoded = array.map_values(lambda chunk: np.asarray(np.strings.encode(chunk)))
         byte_count = max((chunk.itemsize for chunk in encoded.read()), default=1)
         array = ChunkedArray(array.shape, np.dtype(f"S{byte_count}"), encoded.read)
-    dataset, start = _create_dataset(file, name, array.shape, array.dtype), 0
+    dataset = _create_dataset(file, name, array.shape, array.dtype)
+    start = 0
     for chunk in array.iterate_chunks():
         if not array.shape:
             dataset[()] = chunk
@@ -139,7 +140,8 @@ def _create_dataset(file: h5py.File, name: str, shape: Shape, dtype: np.dtype[An
     properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
     properties.set_layout(h5py.h5d.COMPACT)
     properties.set_obj_track_times(False)
-    stored_type, space = h5py.h5t.py_create(dtype, logical=True), h5py.h5s.create(h5py.h5s.SCALAR)
+    stored_type = h5py.h5t.py_create(dtype, logical=True)
+    space = h5py.h5s.create(h5py.h5s.SCALAR)
     return h5py.Dataset(
         h5py.h5d.create(file.require_group(parent or "/").id, leaf.encode(), stored_type, space, properties)
     )
@@ -147,7 +149,8 @@ def _create_dataset(file: h5py.File, name: str, shape: Shape, dtype: np.dtype[An
 
 def _compute_chunk_shape(shape: Shape, itemsize: int) -> Shape:
     """Return a C-contiguous block of at most `_HDF5_CHUNK_BYTES` that divides `shape` almost evenly."""
-    lengths, capacity = list[int](), max(1, _HDF5_CHUNK_BYTES // itemsize)
+    lengths = list[int]()
+    capacity = max(1, _HDF5_CHUNK_BYTES // itemsize)
     for length in reversed(shape):
         lengths.insert(0, -(-length // -(-length // capacity)))
         capacity //= lengths[0]

@@ -59,10 +59,12 @@ class External(Operator):
 
     def __init__(self, inner: Any, signal_shape: Shape | int, measurement_count: int, declares_complex: bool) -> None:
         super().__init__(signal_shape, int(measurement_count))
-        self.inner, self._declares_complex = inner, declares_complex
+        self.inner = inner
+        self._declares_complex = declares_complex
         # Declared dtypes are unreliable, and cannot express a real signal with complex measurements.
         rng = create_probe_rng(0)
-        x, y = rng.standard_normal((1, self.shape[1])), draw_gaussian_noise(rng, (1, self.shape[0]), np.complex128)
+        x = rng.standard_normal((1, self.shape[1]))
+        y = draw_gaussian_noise(rng, (1, self.shape[0]), np.complex128)
         if declares_complex or _has_imaginary_part(self._call(self._forward, x)):
             takes_real = not _has_imaginary_part(self._call(self._adjoint, y))
             self._declares_complex = not takes_real

@@ -35,7 +35,8 @@ def show_image(
         colours: The name of the colour map for a grey image.
     """
     image = to_real(image)
-    low, high = limits[0], float(np.nanmax(image)) if limits[1] is None else limits[1]
+    low = limits[0]
+    high = float(np.nanmax(image)) if limits[1] is None else limits[1]
     if image.ndim == 3:
         image = ((image - low) / ((high - low) or 1)).clip(0, 1)
     axes.set(xticks=[], yticks=[])

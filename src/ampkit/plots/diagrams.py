@@ -15,7 +15,8 @@ from ampkit.plots.canvas import grid
 if TYPE_CHECKING:
     from ampkit.theory import PhaseDiagram, Plan
 
-_MAX_UNBINNED_DENSITY_COUNT, _DENSITY_BIN_COUNT = 40, 12
+_MAX_UNBINNED_DENSITY_COUNT = 40
+_DENSITY_BIN_COUNT = 12
 
 
 @cache
@@ -36,7 +37,8 @@ def draw_phases(axes: Axes, rates: Array, densities: Array, values: Array, l1: b
         l1: Whether to include the threshold of ℓ1 minimisation.
         **style: Keywords of `Axes.pcolormesh`.
     """
-    columns, rows = np.argsort(densities), np.argsort(rates)
+    columns = np.argsort(densities)
+    rows = np.argsort(rates)
     mesh = axes.pcolormesh(densities[columns], rates[rows], values[rows][:, columns], shading="nearest", **style)
     axes.set(xlim=axes.get_xlim(), ylim=axes.get_ylim(), xlabel="ρ = K/N", ylabel="α = M/N")
     curve_densities, spinodal, donoho_tanner = _compute_thresholds()

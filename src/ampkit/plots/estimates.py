@@ -1,6 +1,6 @@
 """Pictures of estimates with their error bars."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from math import ceil, prod
 
 import numpy as np
@@ -9,7 +9,9 @@ from matplotlib.figure import Figure
 from ampkit.backend.types import Array, Shape
 from ampkit.plots.canvas import grid, show_image, to_real
 
-_MAX_IMAGE_COUNT, _MAX_CURVE_COUNT, _MAX_COLUMN_COUNT = 10, 4, 5
+_MAX_IMAGE_COUNT = 10
+_MAX_CURVE_COUNT = 4
+_MAX_COLUMN_COUNT = 5
 _OUTLIER_FRACTION = 0.001  # Saturated at each end of a colour map, so that a few pixels do not set the contrast.
 _PANEL_INCHES = 3.6
 _SECTION_AXES = {"one plane": (1, 2), "one row of each plane": (0, 2), "one column of each plane": (0, 1)}
@@ -26,7 +28,8 @@ def recoveries(
         channel_axis: The axis of `signal_shape` that has the three colours.
     """
     first_mean = next(iter(estimates.values()))[0][:_MAX_IMAGE_COUNT]
-    count, signal_shape = len(first_mean), first_mean.shape[1:]
+    count = len(first_mean)
+    signal_shape = first_mean.shape[1:]
     colour_axis = channel_axis % 3 + 1 if channel_axis is not None and len(signal_shape) == 3 else None
     if len(signal_shape) != 2 and (colour_axis is None or first_mean.shape[colour_axis] != 3):
         return _draw_curves(estimates, truth)
@@ -79,7 +82,7 @@ def draw_reconstruction(
 
 
 def draw_sections(
-    volumes: dict[str, Sequence[Array]],
+    volumes: Mapping[str, Sequence[Array]],
     variances: Sequence[Array],
     voxel_size: Sequence[float] | None = None,
 ) -> Figure:
@@ -137,7 +140,8 @@ def _draw_curves(estimates: dict[str, tuple[Array, Array]], truth: Array | None)
     figure, axes = grid(min(_MAX_CURVE_COUNT, len(next(iter(estimates.values()))[0])), 1, 9, 2.4)
     for index, cell in enumerate(axes[:, 0]):
         for label, (mean, variance) in estimates.items():
-            center, margin = to_real(mean[index]).ravel(), 2 * np.sqrt(variance[index]).ravel()
+            center = to_real(mean[index]).ravel()
+            margin = 2 * np.sqrt(variance[index]).ravel()
             cell.plot(center, linewidth=1, label=f"{label} ± 2 standard deviations".replace("$", r"\$"))
             positions = np.arange(len(center))
             cell.fill_between(positions, center - margin, center + margin, alpha=0.3, linewidth=0, rasterized=True)

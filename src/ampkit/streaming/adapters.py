@@ -17,7 +17,8 @@ def run_in_unit_range(function: Callable[..., Result], full_scale: int, **argume
         if arguments.get(name) is not None:
             arguments[name] = arguments[name] / full_scale**exponent
     result = function(**arguments)
-    variance, noise_var = result.variance * full_scale**2, result.noise_var * full_scale**2
+    variance = result.variance * full_scale**2
+    noise_var = result.noise_var * full_scale**2
     return replace(result, mean=result.mean * full_scale, variance=variance, noise_var=noise_var, learned={})
 
 

@@ -17,7 +17,8 @@ _PROBE_SIDE = 384
 
 def _measure_operation_rate() -> float:
     """Return the floating-point operations per second of a matrix product on one thread."""
-    matrix, durations = np.ones((_PROBE_SIDE, _PROBE_SIDE), np.float32), []
+    matrix = np.ones((_PROBE_SIDE, _PROBE_SIDE), np.float32)
+    durations = []
     with limit_blas_threads():
         for _ in range(5):
             start = time.perf_counter()

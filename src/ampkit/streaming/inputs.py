@@ -72,7 +72,9 @@ class ReshapedRows:
     """
 
     def __init__(self, rows: Any, shape: Shape, order: str | None) -> None:
-        self.rows, self.shape, self.dtype = rows, (rows.shape[0], *shape), rows.dtype
+        self.rows = rows
+        self.shape = (rows.shape[0], *shape)
+        self.dtype = rows.dtype
         self._indices = np.arange(prod(shape)).reshape(shape, order="F" if order == "F" else "C")
 
     def __getitem__(self, selection: Array | slice) -> Array:

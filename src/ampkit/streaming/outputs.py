@@ -99,7 +99,8 @@ def write_result(
         entry_names: The name of each entry of a signal, for .csv.
         inputs: The files that the job reads.
     """
-    mean, variance = fields["mean"], fields["variance"]
+    mean = fields["mean"]
+    variance = fields["variance"]
     layout = {"shape": mean.shape[1:], "channel_axis": channel_axis}
     summary = summarize_diagnostics(fields) | layout
     if get_suffix(output) in ARRAY_SUFFIXES:

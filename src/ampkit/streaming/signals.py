@@ -91,7 +91,8 @@ def recover_file(
         chunks = split_range(count, -(-count * max(operator.shape) // _CHUNK_ENTRY_COUNT))
 
         def read_chunk(index: int) -> tuple[Array, int]:
-            y, first_index = np.ascontiguousarray(batch.rows[chunks[index]]), chunks[index].start
+            y = np.ascontiguousarray(batch.rows[chunks[index]])
+            first_index = chunks[index].start
             if not np.isfinite(y).all():
                 row, column = np.argwhere(~np.isfinite(y))[0]
                 raise ValueError(

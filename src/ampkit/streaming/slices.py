@@ -159,7 +159,9 @@ def _select_worst_slabs(fields: Mapping[str, ChunkedArray], slab_count: int) -> 
 
 def _extract_sections(planes: Iterator[Array], depth: int, signal_index: int, is_volume: bool) -> list[Array]:
     """Return the middle plane of one signal, and for a volume also its two other central sections."""
-    middle, row_sections, column_sections = [], [], []
+    middle = []
+    row_sections = []
+    column_sections = []
     for index, plane in enumerate(planes):
         if index >= (signal_index + 1) * depth:
             break
@@ -201,7 +203,8 @@ def run_slice_job(
         ValueError: If a slice is invalid, or `OUTPUT.parts` belongs to a different job.
     """
     check_image_output(output, job.geometry, job.is_complex, inputs)
-    planes, slabs = job.list_planes(), job.plan_slabs(slab_depth)
+    planes = job.list_planes()
+    slabs = job.plan_slabs(slab_depth)
     chunk_count = len(planes) * len(slabs)
     output_slabs = [slice(slab.start * job.upsampling, slab.stop * job.upsampling) for slab in slabs]
     plane_shape = job.geometry.get_shape(job.geometry.plane_axes)
@@ -213,7 +216,8 @@ def run_slice_job(
     compute = partial(_run_task, partial(reconstruct, **options), shape)
 
     def read_task(index: int) -> _Task:
-        signal_index, slab = index // len(slabs), slabs[index % len(slabs)]
+        signal_index = index // len(slabs)
+        slab = slabs[index % len(slabs)]
         label = job.source
         if len(planes) > 1:
             label += f", {'slice' if job.depth_axis is None else 'volume'} {signal_index}"
@@ -241,7 +245,8 @@ def run_slice_job(
         summary["slabs"] = len(slabs) if len(slabs) > 1 else None
         if not has_picture:
             return summary
-        middle, depth = len(planes) // 2, output_slabs[-1].stop
+        middle = len(planes) // 2
+        depth = output_slabs[-1].stop
         preview: dict[str, Any] = {}
         for name, image in images.items():
             all_planes = (plane for chunk in image.values.read() for plane in chunk)
@@ -262,7 +267,8 @@ def run_preview(job: SliceJob, output: Path, inputs: Sequence[Path] = ()) -> dic
             raise OSError(f"cannot write {output}: a preview does not replace a finished result")
     inputs = [*inputs, *output.parent.glob(f"{glob.escape(output.stem)}-[0-9]*")]  # Nor does it delete one's files.
     planes = job.list_planes()
-    middle, depth = planes.shape[1] // 2, planes.shape[1]
+    middle = planes.shape[1] // 2
+    depth = planes.shape[1]
     margin = depth if job.margin is None else 0 if job.find_band else job.margin
     slab = slice(max(0, middle - margin), min(depth, middle + margin + 1))
     arguments, first_plane = job.read_slab(planes[len(planes) // 2], slab)
