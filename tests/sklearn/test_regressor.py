@@ -3,10 +3,11 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from scipy import sparse
+from scipy import integrate, sparse
 from scipy.ndimage import gaussian_filter1d
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LinearRegression, RidgeCV
+from sklearn.preprocessing import PolynomialFeatures
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from ampkit import priors
@@ -199,7 +200,31 @@ def test_regressor_warns_at_iteration_limit(problem):
     assert (model.n_iter_, model.result_.status) == (5, "step limit")
 
 
-@pytest.mark.parametrize("parameters", [{"max_iter": 0}, {"tol": -1}, {"noise_var": -1}])
+@pytest.mark.parametrize(
+    "parameters", [{"max_iter": 0}, {"tol": -1}, {"noise_var": -1}, {"covariates": [30]}, {"covariates": ["age"]}]
+)
 def test_regressor_rejects_invalid_parameter(problem, parameters):
     with pytest.raises(ValueError, match=next(iter(parameters))):
         AMPRegressor(**parameters).fit(*problem)
+
+
+@pytest.mark.parametrize("degree", [3, 5])
+def test_regressor_selects_lorenz_terms(degree, rng):
+    def compute_derivative(_, state):
+        x, y, z = state
+        return [10 * (y - x), x * (28 - z) - y, x * y - 8 / 3 * z]
+
+    times = np.arange(0, 10, 0.002)
+    states = integrate.solve_ivp(compute_derivative, (0, 10), [-8, 8, 27], t_eval=times, rtol=1e-8, atol=1e-8).y.T
+    observed = states + 0.01 * rng.standard_normal(states.shape)
+    library = PolynomialFeatures(degree, include_bias=False)
+    model = AMPRegressor().fit(library.fit_transform(observed), np.gradient(observed, times, axis=0, edge_order=2))
+    selected = [set(library.get_feature_names_out()[row > 0.5]) for row in model.inclusion_probability_]
+    assert selected == [{"x0", "x1"}, {"x0", "x1", "x0 x2"}, {"x2", "x0 x1"}]
+
+
+def test_regressor_warns_of_unmixed_chains(problem, monkeypatch):
+    for module in ("base", "chains"):
+        monkeypatch.setattr(f"ampkit.sklearn.{module}.MAX_DISAGREEMENT", 0)
+    with pytest.warns(ConvergenceWarning, match="not mixed"):
+        assert not AMPRegressor(max_iter=200).fit(*problem).result_.converged

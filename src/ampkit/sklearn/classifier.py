@@ -1,18 +1,22 @@
 """`AMPClassifier`."""
 
+from copy import deepcopy
 from typing import Any, Self
 
 import numpy as np
-from scipy.special import expit, log_expit, log_ndtr, log_softmax, logsumexp, softmax
+from scipy.special import log_softmax
 from sklearn.base import ClassifierMixin
 from sklearn.utils.multiclass import check_classification_targets
 
 from ampkit.backend.types import Array
-from ampkit.sklearn.base import LinearEstimator
+from ampkit.sklearn.base import LinearEstimator, drop_unweighted_rows
+from ampkit.sklearn.chains import ChainSummary, build_sampler, run_chains, run_until_converged
 from ampkit.sklearn.design import build_design
-from ampkit.sklearn.features import Features, Matrix, count_observations
-from ampkit.sklearn.posterior import ChainSummary, run_chain, run_until_converged
-from ampkit.sklearn.sampler import ChainState, Model, build_sampler
+from ampkit.sklearn.features import Features
+from ampkit.sklearn.posterior import Posterior
+from ampkit.sklearn.replicates import ReplicateFinder, count_observations, label_identical_rows
+from ampkit.sklearn.sampler import ChainState, Model
+from ampkit.sklearn.softmax import average_softmax, compute_logit_scale, fit_exponent
 
 # The variance of the Gaussian that approximates a label's likelihood at probability 1/2. It sets the priors' scale.
 LOGIT_NOISE_VARIANCE = 4.0
@@ -24,12 +28,11 @@ UPDATE_ITERATION_COUNT = 32
 DAMPING = 0.4
 # The floor on a label's precision, which keeps its pseudo-target finite.
 MIN_PRECISION = 1e-8
-# The largest factor by which one update rescales the logits.
-MAX_SCALE_STEP = 1.5
-# The logistic distribution as a mixture of Gaussians, which can be averaged over a Gaussian logit in closed form. The
-# distribution functions differ by less than 5e-5.
-MIXTURE_WEIGHTS = np.array([[0.25220], [0.58523], [0.16257]])
-MIXTURE_STDS = 1 / np.array([[0.90793], [0.57779], [0.36404]])
+# The logit of a class without samples. Its probability underflows to 0.
+MIN_LOGIT = -1e6
+# The largest distance of a pseudo-target from its logit. The likelihood of a wrongly predicted label has no curvature,
+# so Newton's step for it is unbounded. The bound does not change the gradient, and so neither the fixed point.
+MAX_LOGIT_STEP = 4.0
 
 
 class AMPClassifier(ClassifierMixin, LinearEstimator):  # type: ignore[misc]
@@ -39,13 +42,15 @@ class AMPClassifier(ClassifierMixin, LinearEstimator):  # type: ignore[misc]
 
     Args:
         fit_intercept: Whether to fit a constant term.
-        max_iter: The iteration limit of the final sampler run for each class.
+        covariates: The columns whose coefficients are not shrunk: indices, names or a mask.
+        missing_values: The value that marks a missing feature, in addition to NaN.
+        max_iter: The iteration limit of each of the two final chains for each class.
         tol: Sampling stops when the Monte Carlo error of the fitted logits is below this fraction of their posterior
             standard deviation.
         random_state: The seed of the sampler.
 
     Attributes:
-        classes_: The sorted labels.
+        classes_: The sorted labels. One whose samples all have zero weight gets probability 0.
         coef_: The posterior mean, shape (1, features) for two classes and (classes, features) for more.
         coef_variance_: The posterior variance of each coefficient.
         intercept_: The constant terms, shape (1,) or (classes,).
@@ -59,11 +64,15 @@ class AMPClassifier(ClassifierMixin, LinearEstimator):  # type: ignore[misc]
         self,
         *,
         fit_intercept: bool = True,
+        covariates: Any = None,
+        missing_values: float = np.nan,
         max_iter: int | None = None,
         tol: float | None = None,
         random_state: Any = 0,
     ) -> None:
         self.fit_intercept = fit_intercept
+        self.covariates = covariates
+        self.missing_values = missing_values
         self.max_iter = max_iter
         self.tol = tol
         self.random_state = random_state
@@ -78,16 +87,33 @@ class AMPClassifier(ClassifierMixin, LinearEstimator):  # type: ignore[misc]
                 less than 1 are scaled up.
 
         Raises:
-            ValueError: If an input is not finite or has the wrong shape, or `y` has fewer than two classes.
+            ValueError: If an input is infinite or has the wrong shape, or `y` has fewer than two classes.
         """
         X, y, weights = self._validate_training_data(X, y, sample_weight)
         check_classification_targets(y)
         classes, labels = np.unique(y, return_inverse=True)
-        if len(classes) < 2:
-            raise ValueError(f"y has one class with a positive weight ({classes[0]}), expected at least 2 classes")
-        weights = weights * max(1, count_observations(X, labels, weights) / weights.sum())
-        features = Features.standardize(X, weights, self.fit_intercept)
-        summaries = self._sample_posteriors(features.values, np.eye(len(classes))[:, labels], weights)
+        X, labels, weights = drop_unweighted_rows(X, labels, weights)
+        observed = np.unique(labels)
+        if len(observed) < 2:
+            label = classes[observed[0]]
+            raise ValueError(f"y has one class with a positive weight ({label}), expected at least 2 classes")
+        patterns = label_identical_rows(X)
+        observation_count = count_observations(patterns, labels, weights).sum()
+        weights = weights * max(1, observation_count / weights.sum())
+        features = self._standardize_features(X, weights)
+        weights = ReplicateFinder(features, weights, patterns).weigh_labels(labels)
+        indicators = (labels == observed[:, None]).astype(float)
+        fitted = self._sample_posteriors(features, indicators, weights)
+        self._exponent = 1.0
+        if len(observed) > 2:
+            moments = [summary.posterior.compute_training_moments(features) for summary in fitted]
+            means, variances = np.stack(moments, 1)
+            self._exponent = fit_exponent(means, variances, indicators, weights)
+        summaries_by_class = dict(zip(observed[-len(fitted) :], fitted, strict=True))
+        summaries = [
+            summaries_by_class.get(index) or _build_constant_summary(features, 0 if index in observed else MIN_LOGIT)
+            for index in range(len(classes) == 2, len(classes))
+        ]
         self.classes_ = classes
         self._set_posteriors([summary.posterior.restore_units(features) for summary in summaries], squeeze=False)
         self._set_selection(summaries, features, weights, squeeze=len(classes) == 2)
@@ -95,12 +121,10 @@ class AMPClassifier(ClassifierMixin, LinearEstimator):  # type: ignore[misc]
 
     def predict_log_proba(self, X: Any) -> Array:
         """Return the logarithm of `predict_proba`."""
-        X = self._validate_features(X)
-        means, variances = np.zeros((2, len(self.classes_), X.shape[0]))
-        means[-len(self.coef_) :] = (X @ self.coef_.T + self.intercept_).T
-        variances[-len(self.coef_) :] = [posterior.compute_std(X) ** 2 for posterior in self._posteriors]
-        logits = [_compute_log_odds(means, variances, index)[0] for index in range(len(means))]
-        return np.asarray(log_softmax(log_expit(logits), axis=0).T)
+        moments = self._compute_moments(X, with_std=True)
+        means, stds = np.pad(moments, ((0, 0), (int(len(self.classes_) == 2), 0), (0, 0)))
+        log_probabilities = average_softmax(means, stds**2)[0]
+        return np.asarray(log_softmax(self._exponent * log_probabilities, axis=0).T)
 
     def predict_proba(self, X: Any) -> Array:
         """Return the posterior probability of each class, shape (samples, classes)."""
@@ -116,13 +140,14 @@ class AMPClassifier(ClassifierMixin, LinearEstimator):  # type: ignore[misc]
         indices = self.predict_log_proba(X).argmax(1)
         return np.asarray(self.classes_[indices])
 
-    def _sample_posteriors(self, X: Matrix, indicators: Array, weights: Array) -> list[ChainSummary]:
+    def _sample_posteriors(self, features: Features, indicators: Array, weights: Array) -> list[ChainSummary]:
         """Alternate between a Gaussian approximation of the labels' likelihood and the regression sampler.
 
         The approximation matches the gradient and the curvature of the log likelihood, averaged over the posterior.
         `indicators` has shape (classes, samples). With two classes, the logit of the first is fixed at 0.
         """
-        limits, rng = self._get_limits(), np.random.default_rng(self._draw_seed())
+        limits = self._get_limits()
+        rng = np.random.default_rng(self._draw_seed())
         model = Model(float(weights.sum()), LOGIT_NOISE_VARIANCE)
         class_indices = range(len(indicators) == 2, len(indicators))
         means, variances, precisions, shifts = np.zeros((4, *indicators.shape))
@@ -134,48 +159,31 @@ class AMPClassifier(ClassifierMixin, LinearEstimator):  # type: ignore[misc]
         for update in range(UPDATE_COUNT + 1):
             damping = DAMPING if update else 0
             for index in class_indices:
-                log_odds, slopes = _compute_log_odds(means, variances, index)
-                precision = np.maximum(slopes, MIN_PRECISION)
-                shift = precision * means[index] + indicators[index] - expit(log_odds)
+                log_probabilities, slopes = average_softmax(means, variances)
+                gradient = indicators[index] - np.exp(log_probabilities[index])
+                precision = np.maximum(slopes[index], np.abs(gradient) / MAX_LOGIT_STEP) + MIN_PRECISION
+                shift = precision * means[index] + gradient
                 precisions[index] = damping * precisions[index] + (1 - damping) * precision
                 shifts[index] = damping * shifts[index] + (1 - damping) * shift
-                design = build_design(X, LOGIT_NOISE_VARIANCE * weights * precisions[index], self.fit_intercept)
-                sampler = build_sampler(design, shifts[index] / precisions[index], model, rng, states.get(index))
-                states[index] = sampler.state
+                row_weights = LOGIT_NOISE_VARIANCE * weights * precisions[index]
+                design = build_design(features.values, row_weights, self.fit_intercept, features.covariates)
+                targets = shifts[index] / precisions[index]
+                chain = build_sampler(design, targets, model, rng, states.get(index))
+                states[index] = chain.state
                 if update == UPDATE_COUNT:
-                    summaries[index] = run_until_converged(sampler, *limits)
+                    second_chain = build_sampler(design, targets, model, rng, deepcopy(chain.state))
+                    summaries[index] = run_until_converged([chain, second_chain], *limits)
                 else:
-                    posterior = run_chain(sampler, UPDATE_ITERATION_COUNT).posterior
-                    means[index] = X @ posterior.coefficients + posterior.intercept
-                    variances[index] = posterior.compute_std(X) ** 2
-            scale = _compute_logit_scale(means, variances, indicators, weights)
+                    posterior = run_chains([chain], UPDATE_ITERATION_COUNT).posterior
+                    means[index], variances[index] = posterior.compute_training_moments(features)
+            scale = compute_logit_scale(means, variances, indicators, weights)
             means *= scale
             variances *= scale**2
         return list(summaries.values())
 
 
-def _compute_logit_scale(means: Array, variances: Array, indicators: Array, weights: Array) -> float:
-    """Return one Newton step for the common factor on all logits that maximises the expected log likelihood.
-
-    The priors' scales are learned, so this direction is almost free, and the updates alone move along it slowly.
-    """
-    gradient, curvature = -1.0, 1.0  # The heavy-tailed hyperpriors decay as 1 / scale.
-    shares = softmax(means, axis=0)
-    for index, margins in enumerate(means - np.sum(shares * means, axis=0)):
-        log_odds, slopes = _compute_log_odds(means, variances, index)
-        gradient += weights @ ((indicators[index] - expit(log_odds)) * margins - slopes * variances[index])
-        curvature += weights @ (shares[index] * margins**2 + slopes * variances[index])
-    return float(np.clip(1 + gradient / curvature, 1 / MAX_SCALE_STEP, MAX_SCALE_STEP))
-
-
-def _compute_log_odds(means: Array, variances: Array, index: int) -> tuple[Array, Array]:
-    """Return the log odds of class `index` averaged over Gaussian logits, and its probability's derivative by its mean.
-
-    `means` and `variances` have shape (classes, samples).
-    """
-    other_means, other_variances = np.delete(means, index, 0), np.delete(variances, index, 0)
-    variance = variances[index] + np.sum(softmax(other_means, axis=0) ** 2 * other_variances, axis=0)
-    stds = np.sqrt(MIXTURE_STDS**2 + variance)
-    z_scores = (means[index] - logsumexp(other_means, axis=0)) / stds
-    positive, negative = (logsumexp(log_ndtr(sign * z_scores), 0, MIXTURE_WEIGHTS) for sign in (1, -1))
-    return positive - negative, np.sum(MIXTURE_WEIGHTS * np.exp(-(z_scores**2) / 2) / stds, 0) / (2 * np.pi) ** 0.5
+def _build_constant_summary(features: Features, logit: float) -> ChainSummary:
+    """Return the summary of a class whose logit is fixed."""
+    zeros = np.zeros(len(features.indices))
+    posterior = Posterior(zeros, zeros[None], zeros, logit, 0.0, 1.0)
+    return ChainSummary(posterior, np.zeros(features.values.shape[1]), [np.empty(0, int)], 0.0, 0.0, 0)

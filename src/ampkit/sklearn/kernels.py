@@ -4,12 +4,12 @@ import math
 
 import numpy as np
 
-from ampkit.backend.jit import formula, reduction_kernel
+from ampkit.backend.jit import exp, formula, reduction_kernel
 from ampkit.backend.types import Array
 
 
 @formula
-def _compute_inclusion_probability(
+def compute_inclusion_probability(
     score: float, precision: float, background_variance: float, slab_variance: float, prior_odds: float, positive: bool
 ) -> float:
     """Return P(effect ≠ 0) for one coefficient b with log likelihood `score b - precision b² / 2`."""
@@ -24,7 +24,7 @@ def _compute_inclusion_probability(
 
 
 @formula
-def _draw_coefficient(
+def draw_coefficient(
     score: float, precision: float, prior_variance: float, positive: bool, rng: np.random.Generator
 ) -> float:
     """Draw b under a centred Gaussian prior, or a half-Gaussian one if `positive`."""
@@ -70,66 +70,16 @@ def sweep_spectral(
         previous, effect = effects[index], 0.0
         effect_count -= previous != 0
         score = (correlation + precision * previous) / noise_std
-        probability = _compute_inclusion_probability(
+        probability = compute_inclusion_probability(
             score, precision, 0.0, slab_variance, prior_odds[effect_count], positive
         )
         if rng.random() < probability:
-            effect = noise_std * _draw_coefficient(score, precision, slab_variance, positive, rng)
+            effect = noise_std * draw_coefficient(score, precision, slab_variance, positive, rng)
         effect_count += effect != 0
         effects[index], probabilities[index], precisions[index] = effect, probability, precision
         if effect != previous:
             for row in range(len(residual)):
                 residual[row] -= (effect - previous) * columns[index, row]
-
-
-@reduction_kernel
-def sweep_sparse(
-    values: Array,
-    row_indices: Array,
-    column_starts: Array,
-    means: Array,
-    precisions: Array,
-    residual: Array,
-    effects: Array,
-    background: Array,
-    probabilities: Array,
-    prior_odds: Array,
-    background_variance: float,
-    slab_variance: float,
-    noise_std: float,
-    positive: bool,
-    rng: np.random.Generator,
-) -> float:
-    """Redraw each effect with its `background` coefficient, on a CSC matrix that is centred implicitly by `means`.
-
-    Returns the multiple of the design's `constant` vector that the caller must add to `residual`.
-    """
-    effect_count, shift = 0, 0.0
-    for effect in effects:
-        effect_count += effect != 0
-    for index in range(len(effects)):
-        correlation, precision = means[index] * shift, precisions[index]
-        for entry in range(column_starts[index], column_starts[index + 1]):
-            correlation += values[entry] * residual[row_indices[entry]]
-        previous, effect = effects[index] + background[index], 0.0
-        effect_count -= effects[index] != 0
-        score = (correlation + precision * previous) / noise_std
-        probabilities[index] = _compute_inclusion_probability(
-            score, precision, background_variance, slab_variance, prior_odds[effect_count], positive
-        )
-        if rng.random() < probabilities[index]:
-            ratio = 1 + background_variance * precision
-            effect = _draw_coefficient(score / ratio, precision / ratio, slab_variance, positive, rng)
-        effect_count += effect != 0
-        effects[index] = noise_std * effect
-        background[index] = noise_std * _draw_coefficient(
-            score - precision * effect, precision, background_variance, False, rng
-        )
-        change = effects[index] + background[index] - previous
-        shift += change * means[index]
-        for entry in range(column_starts[index], column_starts[index + 1]):
-            residual[row_indices[entry]] -= change * values[entry]
-    return shift
 
 
 @reduction_kernel
@@ -224,3 +174,65 @@ def integrate_block(
     for row in range(row_count):
         energy += precisions[row] * errors[row] ** 2
     return log_determinant, energy, signal_sum
+
+
+@reduction_kernel
+def draw_exchange(
+    block: Array,
+    gram_rows: Array,
+    scores: Array,
+    precisions: Array,
+    effects: Array,
+    slab_variance: float,
+    empty_weight: float,
+    quantile: float,
+) -> int:
+    """Return the feature that joins `block`, or -1 for none, with the sizes of all these effects integrated out.
+
+    `gram_rows` has the inner products of the block's columns with all columns. A feature's weight is its Bayes
+    factor, and that of none is `empty_weight`. Features with non-zero `effects` are excluded.
+    """
+    block_size, feature_count = gram_rows.shape
+    factor = np.empty((block_size, block_size))
+    mean = np.empty(block_size)
+    for row in range(block_size):
+        mean[row] = scores[block[row]]
+        for column in range(block_size):
+            factor[row, column] = gram_rows[row, block[column]]
+    solve_block(factor, mean, slab_variance)
+    # Schur complements: the score and the precision of each feature, after the block has explained what it can.
+    whitened = gram_rows.copy()
+    remaining_scores = scores.copy()
+    remaining_precisions = precisions.copy()
+    for row in range(block_size):
+        for column in range(row):
+            entry = factor[row, column]
+            for index in range(feature_count):
+                whitened[row, index] -= entry * whitened[column, index]
+        inverse_diagonal = 1 / factor[row, row]
+        for index in range(feature_count):
+            whitened[row, index] *= inverse_diagonal
+            remaining_precisions[index] -= whitened[row, index] ** 2
+            remaining_scores[index] -= mean[row] * gram_rows[row, index]
+    ratios = np.empty(feature_count)
+    logits = np.empty(feature_count)
+    for index in range(feature_count):
+        ratios[index] = 1 + slab_variance * (max(remaining_precisions[index], 0.0) + 1e-14 * precisions[index])
+        logit = slab_variance * remaining_scores[index] ** 2 / (2 * ratios[index])
+        logits[index] = logit if effects[index] == 0 else -math.inf
+    for index in block:
+        logits[index] = -math.inf
+    max_logit = 0.0
+    for logit in logits:
+        max_logit = max(max_logit, logit)
+    weights = np.empty(feature_count)
+    total = empty_weight * math.exp(-max_logit)
+    for index in range(feature_count):
+        weights[index] = exp(logits[index] - max_logit) / math.sqrt(ratios[index])
+        total += weights[index]
+    remainder = quantile * total
+    for index in range(feature_count):
+        remainder -= weights[index]
+        if remainder < 0:
+            return index
+    return -1

@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any, Self
 
 import numpy as np
@@ -14,11 +15,15 @@ from ampkit.backend import checks
 from ampkit.backend.types import Array
 from ampkit.recovery import recover
 from ampkit.result import Result, Status
-from ampkit.sklearn.base import LinearEstimator
-from ampkit.sklearn.design import Design, SpectralDesign, build_design
-from ampkit.sklearn.features import Features, Matrix, count_observations, scale_matrix
-from ampkit.sklearn.posterior import MAX_DRAW_COUNT, ChainSummary, Posterior, run_until_converged
-from ampkit.sklearn.sampler import MIN_NOISE_VARIANCE, Model, build_sampler
+from ampkit.sklearn.base import LinearEstimator, drop_unweighted_rows
+from ampkit.sklearn.chains import MAX_DRAW_COUNT, ChainSummary
+from ampkit.sklearn.design import Design, MatrixFreeDesign, SpectralDesign, build_design
+from ampkit.sklearn.features import Matrix, impute_means, scale_matrix, standardize_columns
+from ampkit.sklearn.noise import estimate_resolution
+from ampkit.sklearn.posterior import Posterior
+from ampkit.sklearn.replicates import ReplicateFinder, count_observations, label_identical_rows
+from ampkit.sklearn.sampler import MIN_NOISE_VARIANCE, Model
+from ampkit.sklearn.target_fit import fit_target
 
 
 class AMPRegressor(MultiOutputMixin, RegressorMixin, LinearEstimator):  # type: ignore[misc]
@@ -30,13 +35,15 @@ class AMPRegressor(MultiOutputMixin, RegressorMixin, LinearEstimator):  # type: 
         noise_var: The variance of the noise on a target of weight 1. None learns it.
         fit_intercept: Whether to fit a constant term.
         positive: Whether the coefficients must be non-negative.
-        max_iter: The iteration limit.
+        covariates: The columns whose coefficients are neither shrunk nor constrained: indices, names or a mask.
+        missing_values: The value that marks a missing feature, in addition to NaN.
+        max_iter: The iteration limit of each of the two chains.
         tol: Sampling stops when the Monte Carlo error of the fitted values is below this fraction of their posterior
             standard deviation. With a `prior`, it is the `tolerance` of `recover`.
         random_state: The seed of the sampler.
 
     Attributes:
-        coef_: The posterior mean, shape (features,). For a 2-D `y`, this and the next five attributes have the
+        coef_: The posterior mean, shape (features,). For a 2-D `y`, this and the next six attributes have the
             targets first.
         coef_variance_: The posterior variance of each coefficient.
         intercept_: The constant term.
@@ -44,6 +51,7 @@ class AMPRegressor(MultiOutputMixin, RegressorMixin, LinearEstimator):  # type: 
         inclusion_probability_: The probability that each feature has a large effect. With a `prior`, that of `result_`.
         credible_sets_: A list of index arrays. Each is a group of correlated features that contains a large effect
             with probability 0.95. None with a `prior`.
+        outliers_: Whether each training sample's target is an outlier, which the fit all but ignores.
         n_iter_: The largest iteration count of any target.
         result_: The coefficients as a `Result`.
     """
@@ -55,6 +63,8 @@ class AMPRegressor(MultiOutputMixin, RegressorMixin, LinearEstimator):  # type: 
         noise_var: float | None = None,
         fit_intercept: bool = True,
         positive: bool = False,
+        covariates: Any = None,
+        missing_values: float = np.nan,
         max_iter: int | None = None,
         tol: float | None = None,
         random_state: Any = 0,
@@ -63,6 +73,8 @@ class AMPRegressor(MultiOutputMixin, RegressorMixin, LinearEstimator):  # type: 
         self.noise_var = noise_var
         self.fit_intercept = fit_intercept
         self.positive = positive
+        self.covariates = covariates
+        self.missing_values = missing_values
         self.max_iter = max_iter
         self.tol = tol
         self.random_state = random_state
@@ -76,19 +88,23 @@ class AMPRegressor(MultiOutputMixin, RegressorMixin, LinearEstimator):  # type: 
             sample_weight: Non-negative weights, shape (samples,), inversely proportional to the noise variances.
 
         Raises:
-            ValueError: If an input is not finite or has the wrong shape, or a parameter is out of range.
+            ValueError: If an input is infinite or has the wrong shape, or a parameter is out of range.
         """
         X, y, weights = self._validate_training_data(X, y, sample_weight, y_numeric=True, multi_output=True)
         y = np.asarray(y.toarray() if sparse.issparse(y) else y, dtype=float)
-        observation_count = count_observations(X, y, weights)
-        if observation_count < 2:
+        outliers = np.zeros((y.size // len(y), len(y)), bool)
+        has_weight = weights > 0
+        X, y, weights = drop_unweighted_rows(X, y, weights)
+        patterns = label_identical_rows(X)
+        if not np.ptp(patterns) and not np.ptp(y, 0).any():
             raise ValueError("X and y have 1 sample that is distinct and has a positive weight, expected at least 2")
-        mean_weight = weights.sum() / observation_count
-        noise_variance = None
         if self.noise_var is not None:
-            noise_variance = checks.check_number("noise_var", self.noise_var, 0) / mean_weight
-        fit_model = self._fit_default_model if self.prior is None else self._fit_prior
-        fit_model(X, y, weights / mean_weight, noise_variance)
+            checks.check_number("noise_var", self.noise_var, 0)
+        if self.prior is None:
+            outliers[:, has_weight] = self._fit_default_model(X, y, weights, patterns)
+        else:
+            self._fit_prior(X, y, weights, patterns)
+        self.outliers_ = outliers[0] if y.ndim == 1 else outliers
         return self
 
     def predict(self, X: Any, return_std: bool = False) -> Array | tuple[Array, Array]:
@@ -98,12 +114,12 @@ class AMPRegressor(MultiOutputMixin, RegressorMixin, LinearEstimator):  # type: 
             The posterior mean, with the shape of `y`. With `return_std`, also the standard deviation of a new
             target of average weight, which includes the noise.
         """
-        X = self._validate_features(X)
-        mean = X @ self.coef_.T + self.intercept_
+        means, stds = self._compute_moments(X, return_std)
+        index = 0 if self.coef_.ndim == 1 else slice(None)
         if not return_std:
-            return np.asarray(mean)
-        stds = [np.hypot(posterior.compute_std(X), posterior.noise_std) for posterior in self._posteriors]
-        return mean, np.column_stack(stds).reshape(mean.shape)
+            return means[index].T
+        noise_stds = [[posterior.noise_std] for posterior in self._posteriors]
+        return means[index].T, np.hypot(stds, noise_stds)[index].T
 
     def _set_posteriors(self, posteriors: list[Posterior], squeeze: bool) -> None:
         super()._set_posteriors(posteriors, squeeze)
@@ -113,34 +129,43 @@ class AMPRegressor(MultiOutputMixin, RegressorMixin, LinearEstimator):  # type: 
             variances = np.square([posterior.noise_std for posterior in posteriors])
         self.noise_var_ = (variances if self.noise_var is None else np.full(len(variances), self.noise_var))[index]
 
-    def _fit_default_model(self, X: Matrix, y: Array, weights: Array, noise_variance: float | None) -> None:
-        (max_iteration_count, tolerance), seed = self._get_limits(), self._draw_seed()
-        features = Features.standardize(X, weights, self.fit_intercept)
-        design = build_design(features.values, weights, self.fit_intercept)
-        summaries, posteriors, misfits = [], [], []
+    def _fit_default_model(self, X: Matrix, y: Array, weights: Array, patterns: Array) -> list[Array]:
+        """Set the fitted attributes, and return each target's outliers."""
+        limits = self._get_limits()
+        seed = self._draw_seed()
+        features = self._standardize_features(X, weights)
+        replicate_finder = ReplicateFinder(features, weights, patterns)
+
+        @lru_cache(maxsize=2)  # Targets with Gaussian noise share their weights.
+        def get_design(row_weights: bytes) -> SpectralDesign | MatrixFreeDesign:
+            return build_design(features.values, np.frombuffer(row_weights), self.fit_intercept, features.covariates)
+
+        fits = []
+        posteriors = []
         for column in y.reshape(len(y), -1).T:
-            target = Features.standardize(column[:, None], weights, self.fit_intercept)
-            if len(target.indices):
-                values, scale, shift = target.values[:, 0], target.scales[0], target.shifts[0]
-            else:
-                values, scale, shift = np.zeros(len(y)), abs(column[0]) or 1.0, column[0]
-            variance = None if noise_variance is None else max(noise_variance / scale / scale, MIN_NOISE_VARIANCE)
-            model = Model(design.weight_sum, variance, bool(self.positive))
-            sampler = build_sampler(design, values, model, np.random.default_rng(seed))
-            summaries.append(run_until_converged(sampler, max_iteration_count, tolerance))
-            posterior = summaries[-1].posterior
-            if not len(target.indices):
+            values, scale, shift = _standardize_target(column, weights, self.fit_intercept)
+            observations, mean_weight = replicate_finder.weigh_rows(values)
+            noise_variance = None
+            if self.noise_var is not None:
+                noise_variance = max(self.noise_var / mean_weight / scale / scale, MIN_NOISE_VARIANCE)
+            resolution = estimate_resolution(values, observations.counts)
+            model = Model(float(observations.counts.sum()), noise_variance, bool(self.positive), resolution)
+            rng = np.random.default_rng(seed)
+            fit = fit_target(features, values, observations, model, lambda row: get_design(row.tobytes()), limits, rng)
+            posterior = fit.summary.posterior
+            if not values.any():
                 posterior = replace(posterior, coefficients=np.zeros(len(features.indices)))
-            residual = values - features.values @ posterior.coefficients - posterior.intercept
-            misfits.append(np.average(residual**2, weights=weights) / posterior.noise_std**2)
+            fits.append(fit)
             posteriors.append(posterior.restore_units(features, scale, shift))
+        summaries = [fit.summary for fit in fits]
         self._set_posteriors(posteriors, y.ndim == 1)
         self._set_selection(summaries, features, weights, y.ndim == 1)
-        self.result_ = self._build_result(summaries, np.array(misfits), tolerance)
+        self.result_ = self._build_result(summaries, np.array([fit.misfit for fit in fits]), limits[1])
+        return [fit.is_outlier for fit in fits]
 
     def _build_result(self, summaries: list[ChainSummary], misfits: Array, tolerance: float) -> Result:
         index = 0 if self.coef_.ndim == 1 else slice(None)
-        statuses = [Status.CONVERGED if run.monte_carlo_error < tolerance else Status.STEP_LIMIT for run in summaries]
+        statuses = [Status.CONVERGED if run.is_converged(tolerance) else Status.STEP_LIMIT for run in summaries]
         return Result(
             mean=self.coef_,
             variance=self.coef_variance_,
@@ -154,14 +179,25 @@ class AMPRegressor(MultiOutputMixin, RegressorMixin, LinearEstimator):  # type: 
             inclusion_probability=self.inclusion_probability_,
         )
 
-    def _fit_prior(self, X: Matrix, y: Array, weights: Array, noise_variance: float | None) -> None:
-        seed, design = self._draw_seed(), build_design(X, weights, self.fit_intercept)
-        centered_targets, offsets = zip(*map(design.center_targets, y.reshape(len(y), -1).T), strict=True)
-        A, targets = design.matrix, np.array(centered_targets)
+    def _fit_prior(self, X: Matrix, y: Array, weights: Array, patterns: Array) -> None:
+        if self._find_covariates().any():
+            raise ValueError(f"covariates is {self.covariates!r}, expected None: a prior covers every coefficient")
+        self._standardize_features(X, weights)
+        X = impute_means(X, weights, self.missing_values)
+        target_labels = label_identical_rows(y.reshape(len(y), -1))
+        mean_weight = weights.sum() / count_observations(patterns, target_labels, weights).sum()
+        weights = weights / mean_weight
+        noise_variance = None if self.noise_var is None else self.noise_var / mean_weight
+        seed = self._draw_seed()
+        design = build_design(X, weights, self.fit_intercept)
+        centered_targets, offsets, _ = zip(*map(design.center_targets, y.reshape(len(y), -1).T), strict=True)
+        A = design.matrix if isinstance(design, SpectralDesign) else design.build_operator()
+        targets = np.array(centered_targets)
         if self.fit_intercept:
             # Centring removes one dimension, which would otherwise count as a noiseless measurement.
             basis = _build_complement_basis(design.root_weights / design.weight_sum**0.5)
-            A, targets = basis @ A, (basis @ targets.T).T
+            A = basis @ A
+            targets = (basis @ targets.T).T
         self.result_ = result = recover(
             targets[0] if y.ndim == 1 else targets,
             A,
@@ -177,9 +213,11 @@ class AMPRegressor(MultiOutputMixin, RegressorMixin, LinearEstimator):  # type: 
         accepted = {Status.CONVERGED} | ({Status.DOES_NOT_FIT} if self.noise_var is None else set())
         for status in sorted(set(np.ravel(result.status)) - accepted):
             warnings.warn(f"recover ended with the status '{status}'", ConvergenceWarning, stacklevel=3)
-        means, variances = result.mean.reshape(len(targets), -1), result.variance.reshape(len(targets), -1)
+        means = result.mean.reshape(len(targets), -1)
+        variances = result.variance.reshape(len(targets), -1)
         noise_variances = np.maximum(np.ravel(result.noise_var), MIN_NOISE_VARIANCE * (targets**2).mean(1) + 1e-300)
-        posteriors, rng = [], np.random.default_rng(seed)
+        posteriors = []
+        rng = np.random.default_rng(seed)
         for mean, variance, offset, noise_std in zip(means, variances, offsets, noise_variances**0.5, strict=True):
             scales = np.sqrt(variance, dtype=float)
             scaled_design = build_design(scale_matrix(X, scales / noise_std), weights, self.fit_intercept)
@@ -187,8 +225,18 @@ class AMPRegressor(MultiOutputMixin, RegressorMixin, LinearEstimator):  # type: 
             offset_std = self.fit_intercept * noise_std / design.weight_sum**0.5
             posteriors.append(Posterior(mean, deviations, design.centers, offset, offset_std, noise_std))
         self._set_posteriors(posteriors, y.ndim == 1)
-        self.coef_variance_, self.n_iter_ = variances.reshape(self.coef_.shape), int(np.max(result.iterations))
-        self.inclusion_probability_, self.credible_sets_ = result.inclusion_probability, None
+        self.coef_variance_ = variances.reshape(self.coef_.shape)
+        self.n_iter_ = int(np.max(result.iterations))
+        self.inclusion_probability_ = result.inclusion_probability
+        self.credible_sets_ = None
+
+
+def _standardize_target(y: Array, weights: Array, center: bool) -> tuple[Array, float, float]:
+    """Return `(y - shift) / scale`, the scale and the shift. A constant target becomes 0."""
+    target = standardize_columns(y[:, None], weights, center)
+    if not len(target.indices):
+        return np.zeros(len(y)), abs(y[0]) or 1.0, y[0]
+    return np.asarray(target.values)[:, 0], target.scales[0], target.shifts[0]
 
 
 def _build_complement_basis(unit_vector: Array) -> LinearOperator:
