@@ -46,11 +46,18 @@ class Frames(NamedTuple):
         return self.operator.apply(means) if isinstance(self.operator, Mask) else means
 
     def find_lower_bound(self, noise: NoiseModel) -> float | None:
-        """Return the higher of zero and the level of no photons, among those that the frames do not fall below."""
-        lowest = float(self._compute_local_means(SIDE).min())
-        std = max(noise.gain * lowest + noise.intercept, 0) ** 0.5 * noise.peak_density**0.5 / SIDE
-        bounds = [0.0, -noise.intercept / noise.gain] if noise.gain > 0 else [0.0]
+        """Return the highest level of no light that the frames do not fall below, if there is one.
+
+        The candidates are zero, the level of no photon noise, and that of a flat background.
+        """
+        means = self._compute_local_means(SIDE)
+        lowest = float(means.min())
+        std = (max(noise.gain * lowest + noise.intercept, 0) * noise.peak_density) ** 0.5 / SIDE
         tolerance = _MAX_BOUND_VIOLATION * std + 1e-6 * float(abs(self.values).max())
+        bounds = [0.0, -noise.intercept / noise.gain] if noise.gain > 0 else [0.0]
+        darkest = np.quantile(means.ravel()[:: 1 + means.size // 100_000], [0.02, 0.12, 0.25])
+        if darkest[2] - darkest[0] < tolerance / 2:  # Noise alone spreads these quantiles by 1.4 standard deviations.
+            bounds.append(float(darkest[1]))
         return max((bound for bound in bounds if bound <= lowest + tolerance), default=None)
 
     def _compute_local_means(self, side: int) -> Array:

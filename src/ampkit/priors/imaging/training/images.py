@@ -13,6 +13,7 @@ from ampkit.priors.imaging.training.synthetic import (
     draw_log_uniform,
     draw_smooth_field,
     draw_specimen,
+    draw_stars,
     draw_support,
 )
 
@@ -98,7 +99,8 @@ class ImageSource:
         if self.scans and kind == 1:
             return draw_graphic(rng, size)
         if self.scans and kind == 2:
-            return draw_specimen(rng, (size, size))[..., None] * rng.uniform(0.4, 1, 3).astype(np.float32)
+            specimen = draw_stars(rng, size) if rng.random() < 0.12 else draw_specimen(rng, (size, size))
+            return specimen[..., None] * rng.uniform(0.4, 1, 3).astype(np.float32)
         if self.volumes and kind == 3:
             return np.repeat(self._draw_slab(rng, size)[..., 1:2], 3, 2)
         photo = self.photos[rng.choice(len(self.photos), p=self._photo_weights)]

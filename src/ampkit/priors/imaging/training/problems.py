@@ -112,7 +112,7 @@ def _draw_diagonal_problem(rng: Generator, source: ImageSource, size: int, is_gr
         eigenvalues = draw_pixel_weights(rng, size, plane_count)
     elif kind == "blur":
         kernel = draw_blur_kernel(rng, 4) if rng.random() < 0.92 else draw_diffuser_kernel(rng, size * 4 // 5)
-        if rng.random() < 0.15:
+        if rng.random() < 0.2:
             kernel = draw_microscope_kernel(rng)
             subjects = MICROSCOPE
         basis, eigenvalues = build_basis("fourier", size), abs(compute_transfer(kernel, size)) ** 2 + 1e-14

@@ -76,6 +76,16 @@ def draw_specimen(rng: Generator, shape: Shape) -> Array:
     return specimen / (specimen.max() + 1e-9)
 
 
+def draw_stars(rng: Generator, size: int) -> Array:
+    """Unresolved points on a black background, which may be far brighter than any other subject."""
+    count = int(draw_log_uniform(rng, 2, size**2 / 40))
+    amplitudes = np.exp(rng.uniform(-4, 0, count))
+    stars = _scatter_points(rng.random((count, 2)) * size, amplitudes, (size, size))
+    if rng.random() < 0.4:
+        stars = ndimage.gaussian_filter(stars, rng.uniform(0.35, 0.8))
+    return draw_log_uniform(rng, 1, 40) * stars / stars.max()
+
+
 def _draw_field(rng: Generator, shape: Shape, min_length: float, max_length: float) -> Array:
     """A Gaussian field of unit variance with a power-law spectrum, from a random correlation length down."""
     frequencies = np.meshgrid(*map(np.fft.fftfreq, shape[:-1]), np.fft.rfftfreq(shape[-1]), indexing="ij", sparse=True)
