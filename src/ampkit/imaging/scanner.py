@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ampkit.backend.types import Array
+from ampkit.imaging.redundancy import estimate_projector_error, measure_noise_var
 from ampkit.imaging.sinograms import PreparedSlice, has_negative_values
 from ampkit.imaging.stripes import Stripes, refit_stripes
 from ampkit.operators import Mask, Operator
@@ -43,6 +44,10 @@ class Scanner(Operator):
         self._support = (
             None if projector.support is None else np.tile(projector.support.ravel(), projector.signal_shape[:-2] or 1)
         )
+        self._max_noise_var = np.inf
+        if invalid_share <= _MAX_IMPUTED_SHARE:  # Interpolated measurements have too little noise.
+            noise_var = measure_noise_var(views, projector.angles, projector.radius, projector.geometry)
+            self._max_noise_var = noise_var + estimate_projector_error(views)
         super().__init__(projector.signal_shape, len(self.measurements))
 
     @property
@@ -71,7 +76,14 @@ class Scanner(Operator):
             stripes = list(map(self._refit_row, stripes, views, predicted, self._is_valid, strict=True))
             y = views.reshape(1, -1)[:, self.selection]
         learned = self.describe_stripes(stripes)
-        return SensorFit(self, y, lower_bound=self._lower_bound, learned=learned, support=self._support)
+        return SensorFit(
+            self,
+            y,
+            lower_bound=self._lower_bound,
+            learned=learned,
+            support=self._support,
+            max_noise_var=self._max_noise_var,
+        )
 
     def _refit_row(self, initial: Stripes, views: Array, predicted: Array, is_valid: Array) -> Stripes:
         """Replace the `initial` correction of `views` by a refitted one, in place."""

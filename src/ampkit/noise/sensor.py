@@ -83,6 +83,11 @@ class Sensor:
         self._has_uneven_noise = self._is_noise_uneven(predicted)
         self._apply_weights(predicted)
 
+    @property
+    def max_noise_var(self) -> float:
+        """The most that the weighted noise's variance can be, or infinity."""
+        return self._fit.max_noise_var * self.noise_ratio
+
     def refit(self, mean: Array) -> Array:
         """Refit to the `(1, N)` estimate less `offset`, and return its weighted residual."""
         if isinstance(self._source, SupportsParameters):
@@ -128,6 +133,7 @@ class Sensor:
             y=get_device(self._raw_y).convert(corrected.astype(y.dtype, copy=False)),
             weights=None if fit.weights is None else fit.weights.repeat(1 + has_parts),
             lower_bound=None if fit.lower_bound is None else fit.lower_bound / signal_unit,
+            max_noise_var=fit.max_noise_var / unit / unit,
         )
 
     def _weight_dropped_pixels(self, source: Composition) -> None:

@@ -61,8 +61,7 @@ class FourierRadon(Projector):
             self._mask = Constant(is_seen.astype(np.float32))
         self.is_convolution = geometry is None and not (self.support & ~is_seen).any()
 
-        positions = np.arange(self.size, dtype=np.float32) - self.size // 2
-        radius = float(np.hypot(positions[:, None], positions).max(where=self.support, initial=1))
+        radius = self.radius
         reach = max(np.max(self.center), detector_count - 1 - np.min(self.center))
         length = 2 * scipy.fft.next_fast_len(ceil((max(radius + reach, detector_count) + _GUARD_LENGTH) / 2), True)
         grid_angles = self.angles

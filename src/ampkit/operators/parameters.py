@@ -1,6 +1,7 @@
 """The contract of an operator whose parameters are learned from the measurements, between a solver's passes."""
 
 from collections.abc import Mapping
+from math import inf
 from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
@@ -19,6 +20,8 @@ class SensorFit(NamedTuple):
         model_error: The structured residual over the most that a right model leaves. Above 1 is `does not fit`.
         learned: Entries for `Result.learned`. "misfit_cause" names the likely cause of a `model_error` above 1.
         support: `(N,)` booleans, outside which the signal is zero. None means everywhere.
+        max_noise_var: The noise variance that redundant measurements show, at a weight of 1. Learned noise is held to
+            it, so that texture is not taken for noise.
     """
 
     operator: Operator
@@ -28,6 +31,7 @@ class SensorFit(NamedTuple):
     model_error: float = 0.0
     learned: Mapping[str, Any] = MappingProxyType({})
     support: Array | None = None
+    max_noise_var: float = inf
 
 
 @runtime_checkable

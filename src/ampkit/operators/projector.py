@@ -49,6 +49,13 @@ class Projector(Operator):
         self._mask = None if self.support is None else Constant(self.support.astype(np.float32))
         super().__init__(shape, int(np.prod(self.output_shape)))
 
+    @cached_property
+    def radius(self) -> float:
+        """The greatest distance of a pixel in the support from the rotation axis."""
+        positions = np.arange(self.size, dtype=np.float32) - self.size // 2
+        is_used = True if self.support is None else self.support
+        return float(np.hypot(positions[:, None], positions).max(where=is_used, initial=1))
+
     @abstractmethod
     def _project(self, signal: Array) -> Array:
         """One real signal of `signal_shape` to measurements of `output_shape`."""

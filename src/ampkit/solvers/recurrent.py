@@ -122,7 +122,8 @@ class Recurrent(Solver[RecurrentState]):
             if self.problem.channel is None and self.problem.learns_noise:
                 noise = sensor.noise
                 if noise is None or not (noise.gain or any(noise.correlations)):
-                    noise = NoiseModel(0.0, run.noise_var / sensor.noise_ratio * self.problem.part_count)
+                    noise_var = min(run.noise_var, sensor.max_noise_var)
+                    noise = NoiseModel(0.0, noise_var / sensor.noise_ratio * self.problem.part_count)
                 entry |= noise.describe(unit)
             entries.append(entry)
         return stack_entries(entries)

@@ -115,9 +115,9 @@ class ImageRun:
         self.estimate = Estimate(mean + self.sensor.offset, variance)
 
     def select_noise_var(self, noise_var: float | None) -> float | None:
-        """Return a given `noise_var` if it is safe to use, and otherwise None."""
+        """Return a given `noise_var` if it is safe to use, the sensor's bound if it is exceeded, and otherwise None."""
         if noise_var is None:
-            return None
+            return self.sensor.max_noise_var if self.noise_var > self.sensor.max_noise_var else None
         if self._is_amplifying is None:
             self._is_amplifying = self._compute_dispersion() > _MAX_FLAT_DISPERSION
         is_plausible = self._pass_count > 0 and self.noise_var < _MAX_NOISE_EXCESS**2 * noise_var
