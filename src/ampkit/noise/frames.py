@@ -45,8 +45,8 @@ class Frames(NamedTuple):
         means = np.moveaxis(self._compute_local_means(5), 0, self.operator.channel_axis or 0).reshape(1, -1)
         return self.operator.apply(means) if isinstance(self.operator, Mask) else means
 
-    def find_lower_bound(self, noise: NoiseModel) -> float | None:
-        """Return the highest level of no light that the frames do not fall below, if there is one.
+    def find_lower_bound(self, noise: NoiseModel) -> tuple[float | None, bool]:
+        """Return the highest level of no light that the frames do not fall below, and whether they have a background.
 
         The candidates are zero, the level of no photon noise, and that of a flat background.
         """
@@ -56,9 +56,10 @@ class Frames(NamedTuple):
         tolerance = _MAX_BOUND_VIOLATION * std + 1e-6 * float(abs(self.values).max())
         bounds = [0.0, -noise.intercept / noise.gain] if noise.gain > 0 else [0.0]
         darkest = np.quantile(means.ravel()[:: 1 + means.size // 100_000], [0.02, 0.12, 0.25])
-        if darkest[2] - darkest[0] < tolerance / 2:  # Noise alone spreads these quantiles by 1.4 standard deviations.
+        has_background = bool(darkest[2] - darkest[0] < tolerance / 2)  # Noise alone spreads them by half as much.
+        if has_background:
             bounds.append(float(darkest[1]))
-        return max((bound for bound in bounds if bound <= lowest + tolerance), default=None)
+        return max((bound for bound in bounds if bound <= lowest + tolerance), default=None), has_background
 
     def _compute_local_means(self, side: int) -> Array:
         if self.is_valid is None:

@@ -13,7 +13,9 @@ from ampkit.noise.model import NoiseModel
 SIDE = 8
 MIN_PATCH_COUNT = 4
 _MAX_PATCH_COUNT = 1600  # They give the noise's standard deviation to about 0.5%.
-_MIN_INFORMATIVE_SHARE = 0.1  # With fewer such patches the frame is a drawing, or has very few photons.
+# Where fewer of the varying patches vary in every row and column, the frame is a drawing or has very few photons.
+# Its constant patches are then evidence too.
+_MIN_NOISY_SHARE = 0.2
 DCT_MATRIX = scipy.fft.dct(np.eye(SIDE), norm="ortho", axis=0)
 
 
@@ -43,7 +45,8 @@ def select_patches(frames: Array, is_valid: Array | None = None) -> Patches:
     if len(patches):
         is_informative = ~_is_clipped_or_padded(patches)
         is_varying = np.ptp(patches, (1, 2)) > 0
-        if is_informative.sum() >= max(_MIN_INFORMATIVE_SHARE * is_varying.sum(), MIN_PATCH_COUNT):
+        is_noisy = is_informative & np.ptp(patches, 1).all(1) & np.ptp(patches, 2).all(1)
+        if is_noisy.sum() >= max(_MIN_NOISY_SHARE * is_varying.sum(), MIN_PATCH_COUNT):
             patches = patches[is_informative]
     patches = patches[np.linspace(0, len(patches) - 1, min(len(patches), _MAX_PATCH_COUNT)).astype(int)]
     levels = patches.mean((1, 2))

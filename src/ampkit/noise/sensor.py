@@ -50,6 +50,7 @@ class Sensor:
         noise_var: The mean variance of `noise` after weighting, or 0.
         noise_ratio: The noise variance after weighting, over its mean before.
         offset: A camera's level of no light, so that the network sees a dark background as zero.
+        has_dark_background: Whether much of a blurred frame is at that level.
     """
 
     operator: Operator
@@ -73,10 +74,13 @@ class Sensor:
         self.noise_var = 0.0
         self.noise_ratio = 1.0
         self.offset = 0.0
+        self.has_dark_background = False
         self._offset_response: Array | float = 0.0
         self._contrast = 0.0 if frames is None else float(frames.values.var())
         if frames is not None and self.noise is not None and _measures_light(self._source):
-            self._set_offset(frames.find_lower_bound(self.noise))
+            bound, has_background = frames.find_lower_bound(self.noise)
+            self._set_offset(bound)
+            self.has_dark_background = has_background and bound is not None and isinstance(self._source, Convolution)
         predicted = y
         if frames is not None and self.noise is not None and self.noise.gain:
             predicted = get_device(y).convert(frames.smooth_measurements())
@@ -126,10 +130,13 @@ class Sensor:
         has_parts = y.shape[1] > self._source.shape[0]  # A real signal's complex measurements.
         estimate = None if mean is None else to_numpy(mean) * signal_unit
         fit = self._source.fit_parameters((as_complex(y) if has_parts else y) * unit, estimate)
+        operator = self._fit.operator
+        if mean is None or fit.operator is not self._source:
+            operator = Scaled(fit.operator.for_signal(np.iscomplexobj(y)), signal_unit / unit)
         self._source = fit.operator
         corrected = (as_real(fit.y) if has_parts else fit.y) / unit
         self._fit = fit._replace(
-            operator=Scaled(fit.operator.for_signal(np.iscomplexobj(y)), signal_unit / unit),
+            operator=operator,
             y=get_device(self._raw_y).convert(corrected.astype(y.dtype, copy=False)),
             weights=None if fit.weights is None else fit.weights.repeat(1 + has_parts),
             lower_bound=None if fit.lower_bound is None else fit.lower_bound / signal_unit,

@@ -36,7 +36,7 @@ class NumpyBackend:
         tile_count, empty = -(-height // 4) * -(-width // 4), np.empty(0, np.float32)
         for index in range(batch_size):
             arrays = [np.ascontiguousarray(features[index]), kernel, outputs[index]]
-            arrays += [empty if extra is None else extra[index].ravel() for extra in (modulation, residual)]
+            arrays += [empty if extra is None else self.to_float32(extra[index]).ravel() for extra in (modulation, residual)]
             split_kernel(_convolve_tiles, tile_count, input_count * outputs.shape[3], *arrays)
         return outputs
 
@@ -53,7 +53,7 @@ class NumpyBackend:
         return taps.reshape(3, 3, output_count, -1).transpose(2, 0, 1, 3)
 
     def to_feature_dtype(self, values: Array) -> Array:
-        return values
+        return self.to_float32(values)
 
     def to_float32(self, values: Array) -> Array:
         return values.astype(np.float32, copy=False)

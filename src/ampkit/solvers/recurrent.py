@@ -73,7 +73,7 @@ class Recurrent(Solver[RecurrentState]):
             has_photons = sensor.noise is not None and sensor.noise.gain > 0
             noise_var = run.noise_var if known is None else known
             variances = np.array([noise_var, run.noise_var, run.corrected_power, has_photons * sensor.noise_var])
-            rows.append([*variances / sensor.noise_ratio, sensor.compute_model_error(run.residual_power)])
+            rows.append([*variances / sensor.noise_ratio, sensor.compute_model_error(run.corrected_power)])
         columns = cast_like(np.array(rows), data.noise_var)
         noise_var, estimated, in_sample, measured, model_error = (columns[:, i : i + 1] for i in range(5))
         unresolved = _UNRESOLVED_NOISE_SHARE * message.error
@@ -103,8 +103,6 @@ class Recurrent(Solver[RecurrentState]):
         variances = []
         for row, (run, known) in enumerate(zip(state.runs, self._get_known_variances(data, state), strict=True)):
             noise_var = max(run.select_noise_var(known) or run.noise_var, known or 0, 1e-30)
-            if run.sensor.noise is not None and run.sensor.noise.peak_density > 1:
-                noise_var = max(noise_var, run.sensor.noise_var)
             mean, was_corrected = run.remove_excess_residual(estimate.mean[row : row + 1, :], noise_var)
             variance = estimate.variance[row : row + 1, :]
             if was_corrected and self.problem.is_mask:  # A measured pixel is known at least as well as its measurement.
@@ -118,7 +116,7 @@ class Recurrent(Solver[RecurrentState]):
         entries = []
         for run, unit in zip(state.runs, to_numpy(data.unit)[:, 0].tolist(), strict=True):
             sensor = run.sensor
-            entry = sensor.describe(sensor.compute_model_error(run.residual_power))
+            entry = sensor.describe(sensor.compute_model_error(run.corrected_power))
             if self.problem.channel is None and self.problem.learns_noise:
                 noise = sensor.noise
                 if noise is None or not (noise.gain or any(noise.correlations)):

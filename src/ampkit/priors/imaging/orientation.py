@@ -50,7 +50,7 @@ class Orientation:
 
     def run_pass(self, mean: BackendArray, response: LinearResponse, log_gain: float, noise_std: float | None) -> None:
         """Advance from `mean`, whose linear step had `log_gain`. With no `noise_std` the network uses its own."""
-        context = self._context._replace(known_noise_std=self._one * (-1.0 if noise_std is None else noise_std))
+        context = self._context._replace(known_noise_std=self._one * (-1.0 if noise_std is None else float(noise_std)))
         state = self.state._replace(mean=self._to_batch(mean), log_gain=log_gain * self._one)
         images = map(self._to_batch, response[:2])
         powers = (power * self._one for power in response[2:])

@@ -12,9 +12,12 @@ from ampkit.priors.imaging.layout import PlaneLayout, combine_orientations
 from ampkit.priors.imaging.network import Network
 from ampkit.priors.imaging.orientation import Orientation
 from ampkit.priors.imaging.pass_state import LinearResponse
+from ampkit.priors.imaging.point_sources import fit_point_sources
 from ampkit.steps import Estimate
 
-_SOLVE_TOLERANCE = 4e-2  # Of conjugate gradients. The next pass corrects what a solve leaves.
+# Of conjugate gradients in each pass. The first residuals are mostly low frequencies, which a loose solve would stop at.
+# Later, the next pass corrects what a solve leaves.
+_SOLVE_TOLERANCES = 1e-2, 1.5e-2, 2e-2, 4e-2
 # An operator whose non-zero eigenvalues spread more than this amplifies noise that the network does not expect. There a
 # given noise level is used only while the network's own estimate is within the second factor of it.
 _MAX_FLAT_DISPERSION = 1.2
@@ -22,6 +25,7 @@ _MAX_NOISE_EXCESS = 1.5
 # A network's iterates end by fluctuating. After this pass they are averaged, with weights that fall by this power.
 _FIRST_AVERAGED_PASS = 5
 _WEIGHT_EXPONENT = 0.7
+_MEASURED_NOISE_MARGIN = 1.2  # A residual within this factor of a frame's own noise is left as it is.
 _MAX_FINAL_GAIN = 30.0  # Of the last correction. A larger one would amplify any noise that was missed.
 
 
@@ -90,7 +94,8 @@ class ImageRun:
             self._probed_operator = operator
         self._log_gain = float(np.mean([float(part.state.log_gain.mean()) for part in self._orientations]))
         targets = self._layout.device.namespace.concat([residual, self._measured_probe])
-        self._solutions = operator.solve_regularized(targets, exp(-self._log_gain), _SOLVE_TOLERANCE, self._solutions)
+        tolerance = _SOLVE_TOLERANCES[min(self._pass_count, len(_SOLVE_TOLERANCES) - 1)]
+        self._solutions = operator.solve_regularized(targets, exp(-self._log_gain), tolerance, self._solutions)
         correction = self._solutions[:1, :]
         self.corrected = mean + correction
         self.residual_power = self._compute_power(residual)
@@ -124,15 +129,20 @@ class ImageRun:
         return noise_var if is_plausible or not self._is_amplifying else None
 
     def remove_excess_residual(self, mean: Array, noise_var: float) -> tuple[Array, bool]:
-        """Return `mean` without the part of its residual that exceeds the noise, and whether there was any."""
+        """Return `mean` without the part of its residual that exceeds the noise, and whether a linear step did that."""
         operator = self.sensor.operator
         lowered = mean - self.sensor.offset
         residual = self.sensor.y - operator.apply(lowered)
-        excess = self._compute_power(residual) / (_MAX_NOISE_EXCESS * noise_var) - 1
-        gain = excess * self._measurement_count / self._layout.spec.size
-        if not gain > 0:
+        power = self._compute_power(residual)
+        if self.sensor.has_dark_background and power > _MEASURED_NOISE_MARGIN * self.sensor.noise_var > 0:
+            sources = fit_point_sources(operator, self.sensor.y, lowered, self.sensor.noise_var)
+            if sources is not None:
+                return sources + self.sensor.offset, False
+        excess = power / max(noise_var, _MEASURED_NOISE_MARGIN * self.sensor.noise_var) - 1
+        if not excess > 0:
             return mean, False
-        correction = operator.solve_regularized(residual, 1 / min(gain, _MAX_FINAL_GAIN), 0.1)
+        gain = min(excess * self._measurement_count / self._layout.spec.size, _MAX_FINAL_GAIN)
+        correction = operator.solve_regularized(residual, 1 / gain, 0.1)
         return self.sensor.constrain(lowered + correction) + self.sensor.offset, True
 
     def _combine_orientations(self) -> Estimate:
