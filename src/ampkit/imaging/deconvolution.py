@@ -19,6 +19,7 @@ from ampkit.operators import Convolution
 from ampkit.operators.convolution import BOUNDARIES
 from ampkit.result import Result
 
+_PREVIEW_RIDGE_FACTOR = 12.0  # A scene's spectrum at the limit of a blur is about this far below its variance.
 _PREVIEW_RIDGE_RANGE = 1e-4, 0.3
 
 
@@ -115,7 +116,7 @@ def preview_deconvolution(
     noise = estimate_noise(frames) or estimate_white_noise(frames)
     noise_var = max(noise.gain * float(frames.mean()) + noise.intercept, 0)
     relative_noise = noise_var * noise.peak_density / (float(frames.var()) + 1e-30)
-    ridge = float(np.clip(relative_noise, *_PREVIEW_RIDGE_RANGE)) / blur.upsampling**stack.ndim
+    ridge = float(np.clip(_PREVIEW_RIDGE_FACTOR * relative_noise, *_PREVIEW_RIDGE_RANGE)) / blur.upsampling**stack.ndim
     operator, crop = blur.build_operator(stack.spatial_shape)
     # The regularised solve shrinks towards zero, so it is applied to what a constant scene leaves unexplained.
     flat = operator.apply(np.ones((1, operator.shape[1]), signal.real.dtype)).reshape(signal.shape)
@@ -209,6 +210,8 @@ class _Blur:
 
 def _infer_ndim(image_shape: Shape, psf_shape: Shape, channel_axis: int | None) -> int:
     """A PSF of three axes beside a colour image is a colour PSF, unless it lacks the colours and the image is deep."""
+    if len(psf_shape) > max(len(image_shape), 2):
+        raise ValueError(f"psf has {len(psf_shape)} axes, but image has only {len(image_shape)}: shape {image_shape}")
     if channel_axis is None or len(psf_shape) != 3:
         return 3 if len(psf_shape) >= 3 else 2
     axis = checks.check_axis("channel_axis", channel_axis, image_shape)

@@ -23,7 +23,7 @@ _START_WIDTHS = 0.45, 0.6, 0.75, 0.9, 1.1
 _WHITE_SHARE_RANGE = 1e-5, 0.03
 # The log-likelihood that a gain or a correlation must add: in all, for chance, and for each patch, for texture.
 _MIN_EVIDENCE = 6.0
-_MIN_GAIN_EVIDENCE = 0.05
+_MIN_GAIN_EVIDENCE = 0.15
 _MIN_CORRELATION_EVIDENCE = 0.6  # Up to three times this, for a correlation that would remove more of the image.
 
 
@@ -133,7 +133,9 @@ class _Likelihood:
         white_share = np.exp(parameters[-1])
         rows, columns = _compute_spectrum(parameters[-3], parameters[-2], white_share)[1]
         correlations = float((1 - white_share) * rows[1]), float((1 - white_share) * columns[1])
-        return model._replace(correlations=correlations, peak_density=float((2 * rows.sum() - 1) * (2 * columns.sum() - 1)))
+        return model._replace(
+            correlations=correlations, peak_density=float((2 * rows.sum() - 1) * (2 * columns.sum() - 1))
+        )
 
 
 def estimate_noise(frames: Array, is_valid: Array | None = None, *, allows_gain: bool = True) -> NoiseModel | None:

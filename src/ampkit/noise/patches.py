@@ -77,4 +77,5 @@ def find_noiseless_pixels(frames: Array, noise: NoiseModel) -> Array:
     variances = noise.gain * frames + noise.intercept
     is_constant &= (variances > steps.min(where=steps > 0, initial=np.inf) ** 2 / 4) | (variances < -(noise.gain**2))
     cores = ndimage.minimum_filter(is_constant, 5, axes=(-2, -1))
-    return ndimage.maximum_filter(cores, 5, axes=(-2, -1))
+    # The window reaches one further, as each pixel was compared with the ones before it.
+    return ndimage.maximum_filter(cores, 6, origin=-1, axes=(-2, -1))
