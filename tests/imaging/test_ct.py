@@ -253,3 +253,24 @@ def test_reconstruct_ct_is_nonnegative_unless_data_disagree(rng):
     assert imaging.reconstruct_ct(sinogram, ANGLES).mean.min() == 0
     fringed = sinogram - 0.7 * np.diff(sinogram, 2, prepend=0, append=0)  # Phase contrast adds a Laplacian.
     assert imaging.reconstruct_ct(fringed, ANGLES).mean.min() < -0.1 * IMAGE.max()
+
+
+@pytest.mark.parametrize("geometry", [None, operators.ConeBeam(90, 180, 2)])
+def test_reconstruct_ct_recovers_volume_with_dead_row(geometry, rng):
+    volume = create_volume()
+    angles = np.arange(15) * 2 * np.pi / 15
+    sinogram = operators.Radon(volume.shape, angles, 15.3, geometry).forward(volume).reshape(16, 15, 32)
+    sinogram = add_noise(sinogram, rng)
+    sinogram[5] = np.nan
+    result = imaging.reconstruct_ct(sinogram, angles, geometry=geometry, ndim=3)
+    assert result.converged
+    assert result.mean.shape == result.variance.shape == volume.shape
+    assert compute_relative_error(result.mean, volume) < 0.15
+
+
+@pytest.mark.parametrize("size", [41, 65])
+def test_reconstruct_ct_gives_start_and_callback_the_results_shape(size):
+    iterates = []
+    start = sinograms.resize_images(IMAGE, size)
+    imaging.reconstruct_ct(project(ANGLES), ANGLES, size=size, start=start, callback=iterates.append, max_iterations=1)
+    assert iterates[0].mean.shape == iterates[0].variance.shape == (1, size, size)

@@ -21,7 +21,7 @@ from ampkit.inference.transfer import preserve_array_library
 from ampkit.operators import ConeBeam, FanBeam, FourierRadon, Radon
 from ampkit.operators.beams import check_geometry
 from ampkit.operators.projector import Projector, check_center
-from ampkit.result import Result, Status
+from ampkit.result import Iterate, Result, Status
 
 # Rays are traced while that is cheaper than FFTs, or takes under a millisecond: they also model sharp edges' aliasing.
 _MAX_TRACED_VIEW_COUNT = 16
@@ -79,7 +79,8 @@ def reconstruct_ct(
         projector, slices = _build_projector(scan, index, rows)
         scanner = Scanner(projector, rows)
         row_variance = None if variance is None else variance[index].ravel()[scanner.selection]
-        result = recover_slice(scanner.measurements, scanner, row_variance, options)
+        grid_options = _convert_options(options, projector, slices, scan.signal_shape)
+        result = recover_slice(scanner.measurements, scanner, row_variance, grid_options)
         check = scan.check_geometry(index, rows)
         learned = scanner.describe_stripes() | result.learned | scan.describe_geometry(index, check)
         if check.model_error > 1 and result.status != Status.DIVERGED:
@@ -243,6 +244,26 @@ def _build_projector(scan: _Scan, index: Index, rows: Sequence[PreparedSlice]) -
     is_traced = view_count <= max_view_count or view_count * support.size <= _MAX_TRACED_SAMPLE_COUNT
     shape = *scan.signal_shape[:-2], *support.shape
     return (Radon if is_traced else FourierRadon)(shape, scan.angles, center, geometry, **options), slice(None)
+
+
+def _convert_options(options: Options, projector: Projector, slices: slice, shape: Shape) -> Options:
+    """The user's `start` and `callback` have images of the result's `shape`, and the solver those of the grid."""
+    options = dict(options)
+    if options.get("start") is not None:
+        start = checks.check_array("start", options["start"])
+        if start.size != np.prod(shape):
+            raise ValueError(f"start must have shape {shape}, got {start.shape}")
+        options["start"] = np.zeros(projector.signal_shape, start.dtype)
+        options["start"][slices] = sinograms.resize_images(start.reshape(shape), projector.size)
+    if callable(callback := options.get("callback")) and projector.signal_shape != shape:
+
+        def report_iterate(iterate: Iterate) -> object:
+            images = {name: to_numpy(getattr(iterate, name))[:, slices] for name in ("mean", "variance", "noisy")}
+            fields: dict[str, Any] = {name: sinograms.resize_images(x, shape[-1]) for name, x in images.items()}
+            return callback(iterate._replace(**fields))
+
+        options["callback"] = report_iterate
+    return options
 
 
 def _frame_result(result: Result, projector: Projector, slices: slice, side: int) -> Result:

@@ -7,7 +7,7 @@ import numpy as np
 
 from ampkit.backend.types import Array
 from ampkit.imaging.redundancy import estimate_projector_error, measure_noise_var
-from ampkit.imaging.sinograms import PreparedSlice, has_negative_values
+from ampkit.imaging.sinograms import PreparedSlice, fill_invalid, has_negative_values
 from ampkit.imaging.stripes import Stripes, refit_stripes
 from ampkit.operators import Mask, Operator
 from ampkit.operators.conjugate_gradient import LinearMap
@@ -87,10 +87,15 @@ class Scanner(Operator):
 
     def _refit_row(self, initial: Stripes, views: Array, predicted: Array, is_valid: Array) -> Stripes:
         """Replace the `initial` correction of `views` by a refitted one, in place."""
-        readings = np.where(is_valid, views, predicted) * initial.gains + initial.offsets
-        readings[:, initial.is_dead] = predicted[:, initial.is_dead]
+
+        def impute(values: Array) -> Array:
+            # The neighbours' residual is added, or an early pass's smooth error would stay in the gap as a ring.
+            return predicted + fill_invalid(values - predicted, is_valid) if is_valid.any() else predicted
+
+        imputed = impute(views)
+        readings = np.where(initial.is_dead, imputed, imputed * initial.gains + initial.offsets)
         stripes = refit_stripes(initial, readings, predicted, self.projector.angles)
-        views[:] = np.where(is_valid, stripes.correct(readings), predicted)
+        views[:] = impute(stripes.correct(readings))
         return stripes
 
     def describe_stripes(self, stripes: Sequence[Stripes] | None = None) -> dict[str, Any]:
