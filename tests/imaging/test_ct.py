@@ -274,3 +274,9 @@ def test_reconstruct_ct_gives_start_and_callback_the_results_shape(size):
     start = sinograms.resize_images(IMAGE, size)
     imaging.reconstruct_ct(project(ANGLES), ANGLES, size=size, start=start, callback=iterates.append, max_iterations=1)
     assert iterates[0].mean.shape == iterates[0].variance.shape == (1, size, size)
+
+
+def test_reconstruct_ct_covers_missing_wedge(rng):
+    angles = np.radians(np.arange(20, 90, 2))
+    result = imaging.reconstruct_ct(add_noise(project(angles), rng), angles, 32)
+    assert 0.3 < np.mean((result.mean - IMAGE) ** 2) / result.variance.mean() < 3

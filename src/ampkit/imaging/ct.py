@@ -6,13 +6,13 @@ from math import ceil, floor
 from typing import Any
 
 import numpy as np
-from scipy import ndimage
 
 from ampkit.backend import checks
 from ampkit.backend.devices import get_device, to_numpy
 from ampkit.backend.types import Array, Shape
 from ampkit.imaging import rotation, sinograms
 from ampkit.imaging.back_projection import back_project_filtered
+from ampkit.imaging.ct_variance import compute_center_variance, compute_wedge_variance
 from ampkit.imaging.misfit_causes import GeometryCheck, check_scan_geometry
 from ampkit.imaging.scanner import Scanner, describe_stripes
 from ampkit.imaging.sinograms import PreparedSlice
@@ -27,7 +27,6 @@ from ampkit.result import Iterate, Result, Status
 _MAX_TRACED_VIEW_COUNT = 16
 _MAX_TRACED_FAN_VIEW_COUNT = 160
 _MAX_TRACED_SAMPLE_COUNT = 1 << 20
-_MIN_CENTER_ERROR = 0.5  # In pixels. A smaller one is not resolved.
 
 
 @preserve_array_library
@@ -86,7 +85,9 @@ def reconstruct_ct(
         if check.model_error > 1 and result.status != Status.DIVERGED:
             result = replace(result, status=Status.DOES_NOT_FIT, misfit=max(result.misfit, check.model_error))
         result = _frame_result(replace(result, learned=learned), projector, slices, scan.side)
-        return _add_center_error(result, scan.center_error or 0.0)
+        pixel_variance = result.variance + compute_wedge_variance(result.mean, result.variance, scan.angles)
+        pixel_variance += compute_center_variance(result.mean, scan.center_error or 0.0)
+        return replace(result, variance=pixel_variance)
 
     return map_slices(recover_index, scan.stack_shape, options, scan.signal_shape)
 
@@ -283,12 +284,3 @@ def _frame_result(result: Result, projector: Projector, slices: slice, side: int
         inclusion_probability=None if probability is None else frame(probability, 0),
         _sampler=None,
     )
-
-
-def _add_center_error(result: Result, center_error: float) -> Result:
-    """Over a short arc, a wrong centre fits as well as the right one, and displaces the image by about its error."""
-    if center_error < _MIN_CENTER_ERROR:
-        return result
-    mean = result.mean
-    first, second = (ndimage.gaussian_filter(mean**power, center_error, axes=(-2, -1)) for power in (1, 2))
-    return replace(result, variance=result.variance + np.maximum(second - 2 * first * mean + mean**2, 0))
