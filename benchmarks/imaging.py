@@ -111,27 +111,21 @@ def benchmark_speed(options):
 SCALING_SCRIPT = """
 import time, numpy as np, skimage, ampkit
 rng = np.random.default_rng(0)
-
-def prepare_photograph(side):
-    clean = np.tile(skimage.data.astronaut(), (-(-side // 512),) * 2 + (1,))[:side, :side]
+for height, width in ((64, 64), (768, 1024), (4096, 4096)):
+    clean = np.tile(skimage.data.astronaut(), (8, 8, 1))[:height, :width]
     noisy = clean + 20 * rng.standard_normal(clean.shape, np.float32)
-    return lambda: ampkit.imaging.denoise(noisy, channel_axis=-1)
-
-for side in (64, 256, {side}):
-    run = prepare_{job}(side)
     start = time.perf_counter()
-    run()
-    print((time.perf_counter() - start) / side**2)
+    ampkit.imaging.denoise(noisy, channel_axis=-1)
+    print(time.perf_counter() - start)
 """
 
 
 def benchmark_scaling(options):
-    photographs = [(f"denoising {side}² colour", "photograph", side) for side in (1536, 4096)]
-    for label, job, side in photographs:
-        *_, small, large, memory = run_in_subprocess(SCALING_SCRIPT.format(job=job, side=side), options.threads)
-        yield make_row(f"{label}: time", large * side**2, unit=" s")
-        yield make_row(f"{label}: time per pixel over that at 256²", large / small, digits=2)
-        yield make_row(f"{label}: peak memory", memory, unit=" GB", digits=2)
+    _, small, large, memory = run_in_subprocess(SCALING_SCRIPT, options.threads)
+    yield make_row("denoising 1024 × 768 colour", f"{small:.2g} s, {small / time_reference_product():.0f} products")
+    yield make_row("denoising 4096² colour: time", large, unit=" s")
+    yield make_row("denoising 4096² colour: time per pixel over that", large / small * 768 / (4 * 4096), digits=2)
+    yield make_row("denoising 4096² colour: peak memory", memory, unit=" GB", digits=2)
 
 
 if __name__ == "__main__":

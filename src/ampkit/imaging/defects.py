@@ -38,8 +38,8 @@ def find_saturated_pixels(frame: Array, level: float, psf_shape: Shape) -> Array
 
 def find_defective_pixels(frame: Array, psf: Array, stride: int) -> Array:
     """Isolated pixels in the planes of a blurred frame that are sharper than anything `psf` can produce."""
-    *depth, row, column = np.unravel_index(psf.argmax(), psf.shape)
-    point = np.pad(psf[*depth, row % stride :: stride, column % stride :: stride], 1)
+    *depth, row, column = map(int, np.unravel_index(psf.argmax(), psf.shape))
+    point = np.pad(psf[tuple(depth)][row % stride :: stride, column % stride :: stride], 1)
     excess, extent = _compare_with_neighbors(point)
     if (excess > 0.75 * _DEFECT_RANGE_FACTOR * extent).flat[point.argmax()] or min(frame.shape[-2:]) < 3:
         return np.zeros(frame.shape, bool)  # A point source would look like a hot pixel.

@@ -133,9 +133,8 @@ class _Likelihood:
         white_share = np.exp(parameters[-1])
         rows, columns = _compute_spectrum(parameters[-3], parameters[-2], white_share)[1]
         correlations = float((1 - white_share) * rows[1]), float((1 - white_share) * columns[1])
-        return model._replace(
-            correlations=correlations, peak_density=float((2 * rows.sum() - 1) * (2 * columns.sum() - 1))
-        )
+        peak_density = float((2 * rows.sum() - 1) * (2 * columns.sum() - 1))
+        return model._replace(correlations=correlations, peak_density=peak_density)
 
 
 def estimate_noise(frames: Array, is_valid: Array | None = None, *, allows_gain: bool = True) -> NoiseModel | None:

@@ -36,9 +36,7 @@ class NumpyBackend:
         tile_count, empty = -(-height // 4) * -(-width // 4), np.empty(0, np.float32)
         for index in range(batch_size):
             arrays = [np.ascontiguousarray(features[index]), kernel, outputs[index]]
-            arrays += [
-                empty if extra is None else self.to_float32(extra[index]).ravel() for extra in (modulation, residual)
-            ]
+            arrays += [empty if x is None else self.to_float32(x[index]).ravel() for x in (modulation, residual)]
             split_kernel(_convolve_tiles, tile_count, input_count * outputs.shape[3], *arrays)
         return outputs
 

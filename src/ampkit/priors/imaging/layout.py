@@ -61,7 +61,7 @@ def combine_orientations(estimates: list[tuple[BackendArray, BackendArray]]) -> 
     if len(estimates) == 1:
         return estimates[0]
     mean = sum(estimate[0] for estimate in estimates) / len(estimates)
-    variance = sum(estimate[1] for estimate in estimates) / len(estimates)
+    variance: BackendArray = sum(estimate[1] for estimate in estimates) / len(estimates)
     # Their mean squared error is that of their mean, plus their spread.
     spread = sum(((estimate[0] - mean) ** 2).mean() for estimate in estimates) / len(estimates)
     return mean, variance * (1 - spread / (variance.mean() + 1e-30)).clip(0.5, 1)

@@ -15,7 +15,7 @@ from ampkit.priors.imaging.pass_state import LinearResponse
 from ampkit.priors.imaging.point_sources import fit_point_sources
 from ampkit.steps import Estimate
 
-# Of conjugate gradients in each pass. The first residuals are mostly low frequencies, which a loose solve would stop at.
+# Of conjugate gradients in each pass. The first residuals are mostly low frequencies, at which a loose solve stops.
 # Later, the next pass corrects what a solve leaves.
 _SOLVE_TOLERANCES = 1e-2, 1.5e-2, 2e-2, 4e-2
 # An operator whose non-zero eigenvalues spread more than this amplifies noise that the network does not expect. There a
@@ -106,9 +106,9 @@ class ImageRun:
         assert self._solutions is not None
         noise_var = self.select_noise_var(noise_var)
         noise_std = None if noise_var is None else (noise_var / self._part_count) ** 0.5
-        planes = (self._layout.to_planes(self._solutions[row : row + 1, :]) for row in range(2))
+        correction, observed_probe = (self._layout.to_planes(self._solutions[row : row + 1, :]) for row in range(2))
         powers = self.residual_power / self._part_count, self.corrected_power / self._part_count
-        response = LinearResponse(*planes, *powers)
+        response = LinearResponse(correction, observed_probe, *powers)
         previous_planes = self._layout.to_planes(self._mean)
         for orientation in self._orientations:
             orientation.run_pass(previous_planes, response, self._log_gain, noise_std)

@@ -76,8 +76,8 @@ class ImageSource:
         grid = np.indices((size, size), np.float32)[::-1].transpose(1, 2, 0)
         frames = []
         for time in (-1, 0, 1):
-            positions = grid + time * flow
-            frame = cv2.remap(scenes[0], *positions.transpose(2, 0, 1), cv2.INTER_CUBIC, None, cv2.BORDER_REFLECT)
+            positions: Array = grid + time * flow
+            frame = cv2.remap(scenes[0], positions, None, cv2.INTER_CUBIC, None, cv2.BORDER_REFLECT)
             frames.append(frame + time * draw_log_uniform(rng, 0.01, 0.5) * (scenes[1] - scenes[1].mean()))
         return np.stack(frames)
 

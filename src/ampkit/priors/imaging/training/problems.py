@@ -64,7 +64,7 @@ class BatchLayout(NamedTuple):
 
 def draw_batch(rng: Generator, source: ImageSource, layouts: Sequence[BatchLayout]) -> NamedArrays:
     """Return the fields of problems in one of `layouts`, each stacked over the problems that have it."""
-    layout = layouts[rng.integers(len(layouts))]
+    layout = layouts[int(rng.integers(len(layouts)))]
     problems: list[NamedArrays] = []
     for index in range(layout.diagonal_count):
         extra_count = sum(problem["plane_count"].item() for problem in problems) - index

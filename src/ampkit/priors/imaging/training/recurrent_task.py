@@ -186,7 +186,8 @@ class RecurrentTask(ImageTask):
         return run_step
 
     def _capture_step(self, batch: Batch) -> _StepFunction:
-        run_step = self._create_step(*(torch.compile(part, dynamic=False) for part in (apply_network, _compute_loss)))
+        compiled_pass = torch.compile(apply_network, dynamic=False)
+        run_step = self._create_step(compiled_pass, torch.compile(_compute_loss, dynamic=False))
         static_batch = {name: values.clone() for name, values in batch.items()}
         stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
         stream.wait_stream(torch.cuda.current_stream())
