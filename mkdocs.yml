@@ -18,7 +18,8 @@ nav:
       - Describe your sensor: sensors.md
       - MRI: mri.md
       - CT: ct.md
-      - Cameras and microscopes: cameras.md
+      - Cameras: cameras.md
+      - Fluorescence microscopy: microscopy.md
       - Regression: regression.md
       - Read a result: results.md
       - Use the command line: command-line.md
