@@ -22,8 +22,9 @@ def examples(rng):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_fit_resumes_exactly_after_interrupt(family, examples, tmp_path, monkeypatch):
     prior, path, call_count = FAMILIES[family](), tmp_path / "checkpoint", 0
-    trainer_class = import_module(f"ampkit.priors.{family}.training")._Trainer
-    expected, step = prior.fit(examples), trainer_class.step
+    class_name, method_name = {"rbm": ("_Trainer", "step"), "neural": ("DenoisingTask", "train_step")}[family]
+    trainer_class = getattr(import_module(f"ampkit.priors.{family}.training"), class_name)
+    expected, step = prior.fit(examples), getattr(trainer_class, method_name)
 
     def interrupt_once(*arguments):
         nonlocal call_count
@@ -31,7 +32,7 @@ def test_fit_resumes_exactly_after_interrupt(family, examples, tmp_path, monkeyp
         if (call_count := call_count + 1) == 7:
             signal.raise_signal(signal.SIGINT)
 
-    monkeypatch.setattr(trainer_class, "step", interrupt_once)
+    monkeypatch.setattr(trainer_class, method_name, interrupt_once)
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits SIG_IGN.
     try:
         with pytest.raises(KeyboardInterrupt):

@@ -50,7 +50,8 @@ class Sensor:
         noise_var: The mean variance of `noise` after weighting, or 0.
         noise_ratio: The noise variance after weighting, over its mean before.
         offset: A camera's level of no light, so that the network sees a dark background as zero.
-        has_dark_background: Whether much of a blurred frame is at that level.
+        is_bounded_blur: Whether the measurements are a blur of a signal that does not fall below that level.
+        has_dark_background: Whether much of that frame is at that level.
     """
 
     operator: Operator
@@ -74,13 +75,15 @@ class Sensor:
         self.noise_var = 0.0
         self.noise_ratio = 1.0
         self.offset = 0.0
+        self.is_bounded_blur = False
         self.has_dark_background = False
         self._offset_response: Array | float = 0.0
         self._contrast = 0.0 if frames is None else float(frames.values.var())
         if frames is not None and self.noise is not None and _measures_light(self._source):
             bound, has_background = frames.find_lower_bound(self.noise)
             self._set_offset(bound)
-            self.has_dark_background = has_background and bound is not None and isinstance(self._source, Convolution)
+            self.is_bounded_blur = bound is not None and isinstance(self._source, Convolution)
+            self.has_dark_background = has_background and self.is_bounded_blur
         predicted = y
         if frames is not None and self.noise is not None and self.noise.gain:
             predicted = get_device(y).convert(frames.smooth_measurements())

@@ -1,5 +1,7 @@
+import re
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -119,3 +121,18 @@ def test_recover_uses_vamp_behind_random_operator(prior, photo):
     result, baseline = (ampkit.recover(operator.forward(photo), operator, step) for step in steps)
     assert (result.solver, result.status) == ("vamp", "converged")
     assert compute_mse(result, photo) < 0.8 * compute_mse(baseline, photo)
+
+
+def test_prior_saved_without_denoiser_modulations_opens_and_runs(prior, photo, rng, tmp_path):
+    """The first releases saved a denoiser that had no modulations, and a fine-tuned prior that had no denoiser."""
+    is_modulation = re.compile(r"white\..*modulation").match
+    noisy = photo + 0.1 * rng.standard_normal(photo.shape)
+    for is_dropped, solver in ((is_modulation, "denoising"), (re.compile(r"white\.").match, "recurrent")):
+        arrays = {name: values for name, values in prior.arrays.items() if not is_dropped(name)}
+        replace(prior, arrays=arrays).save(tmp_path / "prior.safetensors")
+        loaded = ampkit.load_prior(tmp_path / "prior.safetensors")
+        np.testing.assert_equal({name: loaded.arrays[name] for name in arrays}, arrays)
+        assert not any(loaded.arrays[name].any() for name in loaded.arrays.keys() - arrays.keys())
+        result = ampkit.imaging.denoise(noisy, prior=loaded)
+        assert result.solver == solver
+        assert compute_mse(result, photo) < 0.1**2 / 4

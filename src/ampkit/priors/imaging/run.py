@@ -12,7 +12,7 @@ from ampkit.priors.imaging.layout import PlaneLayout, combine_orientations
 from ampkit.priors.imaging.network import Network
 from ampkit.priors.imaging.orientation import Orientation
 from ampkit.priors.imaging.pass_state import LinearResponse
-from ampkit.priors.imaging.point_sources import fit_point_sources
+from ampkit.priors.imaging.refinement import fit_point_sources, remove_haze
 from ampkit.steps import Estimate
 
 # Of conjugate gradients in each pass. The first residuals are mostly low frequencies, at which a loose solve stops.
@@ -26,6 +26,7 @@ _MAX_NOISE_EXCESS = 1.5
 _FIRST_AVERAGED_PASS = 5
 _WEIGHT_EXPONENT = 0.7
 _MEASURED_NOISE_MARGIN = 1.2  # A residual within this factor of a frame's own noise is left as it is.
+_MIN_DARK_SHARE = 0.05  # Where more of an estimate is at its lower bound, the last step must respect that bound.
 _MAX_FINAL_GAIN = 30.0  # Of the last correction. A larger one would amplify any noise that was missed.
 
 
@@ -130,20 +131,24 @@ class ImageRun:
 
     def remove_excess_residual(self, mean: Array, noise_var: float) -> tuple[Array, bool]:
         """Return `mean` without the part of its residual that exceeds the noise, and whether a linear step did that."""
-        operator = self.sensor.operator
-        lowered = mean - self.sensor.offset
-        residual = self.sensor.y - operator.apply(lowered)
+        sensor = self.sensor
+        lowered = mean - sensor.offset
+        residual = sensor.y - sensor.operator.apply(lowered)
         power = self._compute_power(residual)
-        if self.sensor.has_dark_background and power > _MEASURED_NOISE_MARGIN * self.sensor.noise_var > 0:
-            sources = fit_point_sources(operator, self.sensor.y, lowered, self.sensor.noise_var)
-            if sources is not None:
-                return sources + self.sensor.offset, False
-        excess = power / max(noise_var, _MEASURED_NOISE_MARGIN * self.sensor.noise_var) - 1
+        if not power > _MEASURED_NOISE_MARGIN * sensor.noise_var:
+            return mean, False
+        problem = sensor.operator, sensor.y, lowered, sensor.noise_var
+        if sensor.has_dark_background and sensor.noise_var and (sources := fit_point_sources(*problem)) is not None:
+            return sources + sensor.offset, False
+        dark_count = int(self._layout.device.namespace.count_nonzero(square_magnitude(lowered) < sensor.noise_var))
+        if sensor.is_bounded_blur and dark_count > _MIN_DARK_SHARE * self._layout.spec.size:
+            return remove_haze(*problem) + sensor.offset, False
+        excess = power / max(noise_var, _MEASURED_NOISE_MARGIN * sensor.noise_var) - 1
         if not excess > 0:
             return mean, False
         gain = min(excess * self._measurement_count / self._layout.spec.size, _MAX_FINAL_GAIN)
-        correction = operator.solve_regularized(residual, 1 / gain, 0.1)
-        return self.sensor.constrain(lowered + correction) + self.sensor.offset, True
+        correction = sensor.operator.solve_regularized(residual, 1 / gain, 0.1)
+        return sensor.constrain(lowered + correction) + sensor.offset, True
 
     def _combine_orientations(self) -> Estimate:
         estimates = [orientation.get_estimate() for orientation in self._orientations]
