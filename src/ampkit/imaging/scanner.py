@@ -41,9 +41,9 @@ class Scanner(Operator):
         views = np.stack([row.views for row in rows])
         self.measurements = views.ravel()[self.selection]
         self._lower_bound = None if has_negative_values(views) else 0.0
-        self._support = (
-            None if projector.support is None else np.tile(projector.support.ravel(), projector.signal_shape[:-2] or 1)
-        )
+        self._support = None
+        if projector.support is not None:
+            self._support = np.broadcast_to(projector.support, projector.signal_shape).ravel()
         self._max_noise_var = np.inf
         if invalid_share <= _MAX_IMPUTED_SHARE:  # Interpolated measurements have too little noise.
             noise_var = measure_noise_var(views, projector.angles, projector.radius, projector.geometry)

@@ -160,7 +160,7 @@ def find_support(
     """The square mask of the pixels that may hold the object, on a grid about the axis.
 
     An end of the detector that reads air in every view bounds the object. The grid's side is the detector's, or
-    `min_side` if that is larger, unless the object reaches beyond it. `center` may differ between slices.
+    `min_side` if that is larger, unless the object reaches its edge. `center` may differ between slices.
     """
     detector_count = views.shape[-1]
     is_truncated = find_truncated_edges(views, noise_std)
@@ -175,21 +175,20 @@ def find_support(
         return find_bounded_pixels(side, line_angles[is_bound], distances[is_bound])
 
     support = find_pixels(np.array(True))
-    is_confined = True
     if is_truncated.any():
         # Air at the edge of some views bounds only a connected object. One with parts outside loses mass in some views.
         masses = views.sum(-1).reshape(-1, len(angles)).sum(0)
         mass_tolerance = _MAX_OVERHANG + (0 if geometry is None else detector_count / 8 / geometry.orbit_radius)
         has_whole_mass = masses.std() < mass_tolerance * masses.mean()
-        is_confined = has_whole_mass and find_pixels(~is_truncated).sum() < (1 + _MAX_OVERHANG) * support.sum()
-        if not is_confined:
+        only_touches = has_whole_mass and find_pixels(~is_truncated).sum() < (1 + _MAX_OVERHANG) * support.sum()
+        if not only_touches:
             support = find_pixels(~is_truncated.any(0))
     is_occupied = (views > _TRUNCATION_LEVEL * views.max()).reshape(-1, detector_count).any(0)
     extent = abs(np.flatnonzero(is_occupied) - np.mean(center)).max(initial=0)
     # Pixels `-side // 2` to `(side - 1) // 2` from the axis must hold every offset in use.
     offsets = np.flatnonzero(support.any(0) | support.any(1)) - side // 2
     tight_side = max(-2 * offsets.min(initial=0), 2 * offsets.max(initial=0) + 1)
-    if is_confined and extent <= max(detector_count, min_side) / 2 + 1:
+    if not is_truncated.any() and extent <= max(detector_count, min_side) / 2 + 1:
         tight_side = max(detector_count, min_side)
     if geometry is not None:
         tight_side = min(tight_side, int(2**0.5 * geometry.orbit_radius))
