@@ -48,7 +48,7 @@ class Gaussian(Channel[None]):
 class OutlierState(NamedTuple):
     fraction: Array
     variance: Array
-    tolerance: float = 0.0  # A variance of the residual that is never put down to outliers.
+    tolerance: Array | float = 0.0  # A variance of the residual that is never put down to outliers.
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from ampkit.priors.factorized import Factorized
 from ampkit.priors.imaging.prior import ImagePrior
 from ampkit.priors.mixture import GaussianMixture
 from ampkit.priors.neural import Neural
+from ampkit.priors.process import GaussianProcess
 from ampkit.priors.rbm import GRBM, SupportRBM
 from ampkit.priors.scalar import Discrete, GaussBernoulli
 from ampkit.priors.sparse import SparseMixture
@@ -15,6 +16,7 @@ __all__ = [
     "Factorized",
     "GaussBernoulli",
     "GaussianMixture",
+    "GaussianProcess",
     "ImagePrior",
     "LearnedPrior",
     "Neural",

@@ -1,0 +1,170 @@
+"""The spectrum of a Gaussian process, fitted to the posterior that it gave: a smooth background, times lines."""
+
+from functools import reduce
+from typing import NamedTuple
+
+import numpy as np
+from scipy import fft, sparse
+
+from ampkit.backend.types import Array
+from ampkit.posterior.stationary import FourierGrid
+
+_KNOT_SPACING = 0.6  # In the natural logarithm of the frequency.
+# Prior standard deviations of the logarithm of the background. The first two are over a unit of log frequency.
+_CURVATURE_STD = 1.0
+_SLOPE_STD = 5.0
+_EXPONENT_STD = 3.0
+_LEVEL_STD = 10.0
+_FIRST_LINE_STEP = 3  # Before this step, the background's own error would pass for lines.
+_TAIL_INDICES = np.array([2.4, 4, 8, 16])  # The alternatives of the test for lines. A lower index is a heavier tail.
+_MIN_LINE_EVIDENCE = 1.5  # Nats.
+_PSEUDO_COUNT_RATIO = 0.125  # To the tail index. Less gives sharper lines, and overfits them.
+
+
+class Spectrum(NamedTuple):
+    """One row per signal."""
+
+    variances: Array  # (batch, grid size)
+    knot_values: Array  # (batch, knots): the logarithm of the background.
+    pseudo_count: Array  # (batch, 1): the background's weight at each frequency. It is infinite without lines.
+    cost: Array  # (batch,): the nats by which the fit overstates the log evidence.
+    parameter_count: Array  # (batch,): the background's effective number of real parameters.
+    step_count: int = 0
+
+    @property
+    def has_lines(self) -> Array:
+        return np.asarray(np.isfinite(self.pseudo_count[:, 0]))
+
+
+class SpectrumModel:
+    """The logarithm of the background is a tensor-product linear spline in the logarithms of the signed frequencies.
+
+    Its prior penalises curvature about a radial power law, which it follows wherever the measurements are silent. Each
+    frequency's variance then has an inverse-gamma prior about the background, if a test finds tails that are heavier
+    than a Gaussian's. Both are refitted by MacKay's update: the variance times the energy over the leverage.
+    """
+
+    def __init__(self, grid: FourierGrid) -> None:
+        self.grid = grid
+        spacing = _KNOT_SPACING * max(1, len(grid.spatial_axes) - 1)
+        longest = max((grid.signal_shape[axis] for axis in grid.spatial_axes), default=1)
+        self._bases = list[sparse.csr_array]()
+        squared_frequencies = []
+        for axis, length in enumerate(grid.signal_shape):
+            basis, knots = _build_spline_basis(length, spacing)
+            self._bases.append(basis)
+            squared_frequencies.append((knots * longest / length * (axis in grid.spatial_axes)) ** 2)
+        self._knot_shape = tuple(basis.shape[1] for basis in self._bases)
+        # In half-cycles along the signal's longest axis.
+        half_cycles = 2 * max((grid.cropped_shape[axis] for axis in grid.spatial_axes), default=1) / longest
+        self._knot_frequencies = half_cycles * np.sqrt(reduce(np.add.outer, squared_frequencies)).ravel()
+        self._power_law = -np.log1p((self._knot_frequencies / half_cycles / 2) ** 2) / 2
+        self._penalty = _build_penalty(self._knot_shape, spacing, self._power_law)
+        self._penalty_log_determinant = np.linalg.slogdet(self._penalty)[1]
+
+    def initialize(self, power: Array) -> Spectrum:
+        """Return a 1/f spectrum for signals with the `(batch, 1)` mean square `power`."""
+        shape = np.exp(self._interpolate(self._power_law[None]))
+        scale = power / shape.mean()
+        zeros = np.zeros(len(power))
+        return Spectrum(scale * shape, np.log(scale) + self._power_law, np.full(power.shape, np.inf), zeros, zeros)
+
+    def refit(self, spectrum: Spectrum, energies: Array, leverages: Array) -> Spectrum:
+        """Return the next spectrum, from the `Moments` that `spectrum` gave."""
+        pseudo_count = spectrum.pseudo_count.copy()
+        if spectrum.step_count >= _FIRST_LINE_STEP and (is_tested := ~spectrum.has_lines).any():
+            pseudo_count[is_tested, 0] = self._test_lines(energies[is_tested], leverages[is_tested])
+
+        information = self._accumulate(leverages) + 1e-12
+        targets = spectrum.knot_values + np.log((self._accumulate(energies) + 1e-12) / information)
+        hessians = self._penalty + information[:, :, None] * np.eye(len(self._penalty))
+        covariances = np.linalg.inv(hessians)
+        knot_values = np.matvec(covariances, information * targets)
+        variances = np.exp(self._interpolate(knot_values))
+        cost = np.vecdot(knot_values @ self._penalty, knot_values) / 2
+        cost += (np.linalg.slogdet(hessians)[1] - self._penalty_log_determinant) / 2
+        parameter_count = self.grid.half * np.einsum("bii,bi->b", covariances, information)
+
+        if (rows := np.isfinite(pseudo_count[:, 0])).any():
+            count = pseudo_count[rows]
+            powers = self.grid.smooth(energies[rows] * spectrum.variances[rows])
+            weights = self.grid.smooth(leverages[rows])
+            ratios = (powers / variances[rows] + count) / (weights + count)
+            variances[rows] *= ratios
+            # Laplace's approximation. Smoothing leaves 3/8 of the frequencies along each axis independent.
+            independent_share = (3 / 8) ** len(self.grid.spatial_axes)
+            widths = independent_share * np.log1p(weights / count) / 2
+            cost[rows] += (count * (np.log(ratios) + 1 / ratios - 1) + widths).sum(1)
+        step_count = spectrum.step_count + 1
+        return Spectrum(variances, knot_values, pseudo_count, self.grid.half * cost, parameter_count, step_count)
+
+    def _test_lines(self, energies: Array, leverages: Array) -> Array:
+        """Return each row's pseudo-count. Without lines, energy over leverage is exponential, and with them Lomax."""
+        growth = energies.sum(1, keepdims=True) / (leverages.sum(1, keepdims=True) + 1e-300)
+        ratios = energies / (growth * leverages + 1e-300)
+        gains = [np.log(a / (a - 1)) - (a + 1) * np.log1p(ratios / (a - 1)) + ratios for a in _TAIL_INDICES]
+        log_evidence = self.grid.half * np.vecdot(np.stack(gains), leverages)
+        pseudo_count = _PSEUDO_COUNT_RATIO * _TAIL_INDICES[log_evidence.argmax(0)]
+        return np.where(log_evidence.max(0) > _MIN_LINE_EVIDENCE, pseudo_count, np.inf)
+
+    def compute_floor(self, spectrum: Spectrum) -> Array:
+        """Return the lowest level of each background, as a column."""
+        return np.asarray(np.exp(spectrum.knot_values.min(1, keepdims=True)))
+
+    def summarize(self, spectrum: Spectrum) -> tuple[Array, Array, Array]:
+        """Return the p, knee and √c of the c (1 + (k / knee)²)^(-p/2) that is nearest to each background."""
+        knees = np.geomspace(1, max(self._knot_frequencies.max() / 4, 1), 13)
+        shapes = -np.log1p((self._knot_frequencies / knees[:, None]) ** 2) / 2
+        centered = shapes - shapes.mean(1, keepdims=True)
+        products = spectrum.knot_values @ centered.T
+        exponents = products / (np.vecdot(centered, centered) + 1e-300)
+        best = (products * exponents).argmax(1)
+        exponent = exponents[np.arange(len(best)), best]
+        return exponent, knees[best], np.exp((spectrum.knot_values.mean(1) - exponent * shapes.mean(1)[best]) / 2)
+
+    def _interpolate(self, knot_values: Array) -> Array:
+        return _multiply_axes(self._bases, knot_values.reshape(-1, *self._knot_shape))
+
+    def _accumulate(self, values: Array) -> Array:
+        """The adjoint of `_interpolate`."""
+        return _multiply_axes([basis.T for basis in self._bases], values.reshape(-1, *self.grid.signal_shape))
+
+
+def _multiply_axes(matrices: list[sparse.csr_array], values: Array) -> Array:
+    """Multiply each axis of a batch by its own matrix, and return flat rows."""
+    for axis, matrix in enumerate(matrices, 1):
+        moved = np.moveaxis(values, axis, 0)
+        product = matrix @ moved.reshape(len(moved), -1)
+        values = np.moveaxis(product.reshape(-1, *moved.shape[1:]), 0, axis)
+    return np.ascontiguousarray(values).reshape(len(values), -1)
+
+
+def _build_spline_basis(length: int, spacing: float) -> tuple[sparse.csr_array, Array]:
+    """Return the (length, knots) hat functions on an FFT's frequencies, and the frequencies of the knots."""
+    if length == 1:
+        return sparse.csr_array(np.ones((1, 1))), np.zeros(1)
+    limit = np.arcsinh(length // 2 / 2)
+    side_count = int(np.ceil(limit / spacing))
+    positions = (np.arcsinh(fft.fftfreq(length, 1 / length) / 2) / limit + 1) * side_count
+    left = np.clip(positions.astype(int), 0, 2 * side_count - 1)
+    rows = np.tile(np.arange(length), 2)
+    columns = np.concatenate([left, left + 1])
+    weights = np.clip(np.concatenate([left + 1 - positions, positions - left]), 0, 1)
+    if length % 2 == 0:  # Nyquist's frequency has both signs, which keeps a real signal's background symmetric.
+        weights[length // 2] = weights[length + length // 2] = 0.5
+        columns[length + length // 2] = 2 * side_count
+    basis = sparse.csr_array((weights, (rows, columns)), (length, 2 * side_count + 1))
+    return basis, 2 * np.sinh(np.linspace(-limit, limit, 2 * side_count + 1))
+
+
+def _build_penalty(knot_shape: tuple[int, ...], spacing: float, power_law: Array) -> Array:
+    """Return the prior precision of the knot values, with the multiple of `power_law` integrated out."""
+    penalty = np.full((len(power_law), len(power_law)), (_LEVEL_STD * len(power_law)) ** -2)
+    for axis, count in enumerate(knot_shape):
+        slopes = np.diff(np.eye(count), 1, 0) / (_SLOPE_STD * spacing**0.5)
+        curvatures = np.diff(np.eye(count), 2, 0) / (_CURVATURE_STD * spacing**1.5)
+        factors = [np.eye(length) for length in knot_shape]
+        factors[axis] = slopes.T @ slopes + curvatures.T @ curvatures
+        penalty += reduce(np.kron, factors)
+    response = penalty @ power_law
+    return np.asarray(penalty - np.outer(response, response) / (response @ power_law + _EXPONENT_STD**-2))

@@ -1,0 +1,135 @@
+"""A Gaussian process, conditioned on the measurements themselves.
+
+Each iteration refits the spectrum and the noise to the last posterior, and computes the next one. Behind a channel,
+expectation propagation replaces each measurement by a Gaussian site.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ampkit.backend.arrays import (
+    compute_row_mean,
+    compute_row_power,
+    create_probe_rng,
+    draw_gaussian_noise,
+    square_magnitude,
+)
+from ampkit.backend.types import Array, NamedArrays
+from ampkit.operators.base import Scaled
+from ampkit.posterior.stationary import Moments, create_stationary_posterior
+from ampkit.priors.process import GaussianProcess
+from ampkit.priors.spectrum import Spectrum
+from ampkit.solvers.base import Fit, Message, Observations, Solver
+from ampkit.solvers.problem import Problem
+from ampkit.solvers.sites import Sites, initialize_sites, update_sites
+from ampkit.steps import MIN_POWER, Estimate, Evidence, InitialEstimate
+
+_INITIAL_NOISE_SHARE = 1e-2  # Of the variance of the measurements.
+_MAX_CONFOUNDED_NOISE_SHARE = 0.1  # Likewise. A higher white level is taken to be the signal's.
+
+
+class ProcessState(NamedTuple):
+    spectrum: Spectrum
+    sites: Sites
+    moments: Moments  # Under `spectrum` and `sites`.
+
+
+class ProcessSolver(Solver[ProcessState]):
+    name = "gaussian-process"
+    min_iterations = 5  # The test for lines needs a background that has settled.
+    models_correlations = True
+    uses_initial_estimate = False
+
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem)
+        assert isinstance(problem.step, GaussianProcess)
+        spec = problem.spec
+        self.model = problem.step.get_spectrum_model(spec)
+        # The columns keep their own norms, and the rows their mean: the prior and the noise are white in neither.
+        operator = Scaled(problem.source.for_signal(spec.is_complex), 1 / problem.normalization.norm)
+        self.posterior = create_stationary_posterior(operator, self.model.grid, spec.seed)
+        probe = draw_gaussian_noise(create_probe_rng(), (1, operator.shape[0]), self.model.grid.field)
+        response = operator.apply_gram(probe)
+        row_power = np.vdot(probe, response).real / square_magnitude(probe).sum()
+        # With A Aᴴ = row_power · I, white noise in the signal and in the measurements look the same.
+        self._confounding_power = row_power * np.allclose(response / row_power, probe, atol=1e-4)
+
+    def initialize_state(self, start: InitialEstimate, data: Observations) -> tuple[Message, ProcessState]:
+        normalization = self.problem.normalization
+        y = data.y.astype(self.model.grid.field)
+        if normalization.is_centered:
+            y = y + y.mean(1, keepdims=True) * normalization.mean_weight / (1 - normalization.mean_weight)
+        power = self._compute_variation(y, data)
+        noise_var = np.maximum(data.min_noise_var, self.problem.learns_noise * _INITIAL_NOISE_SHARE * power)
+        sites = initialize_sites(self.problem, y, power, noise_var, data)
+        spectrum = self.model.initialize(self._compute_variation(sites.values, data) * self.problem.rate)
+        # Conjugate gradients need some noise, and the posterior says how much only once it exists.
+        noise_vars = np.maximum(sites.variances, _INITIAL_NOISE_SHARE * power * bool(self.posterior.start_count))
+        moments = self.posterior.condition(sites.values, spectrum.variances, noise_vars)
+        return self.compute_message(start.estimate), ProcessState(spectrum, sites, moments)
+
+    def _compute_variation(self, y: Array, data: Observations) -> Array:
+        """Return the power of the measurements that a constant signal does not explain."""
+        return compute_row_power(self.posterior.remove_offset(y)[0]) + data.min_noise_var + MIN_POWER
+
+    def measure(self, message: Message, data: Observations, state: ProcessState) -> tuple[Evidence, Fit, ProcessState]:
+        spectrum, sites, moments = state
+        spectrum = self.model.refit(spectrum, moments.energies, moments.leverages)
+        sites = update_sites(self.problem, sites, moments, data)
+        moments = self.posterior.condition(sites.values, spectrum.variances, sites.variances, moments.solutions)
+
+        # Each measurement is predicted from the others.
+        signal_error = compute_row_mean(np.maximum(1 / moments.inverse_diagonal - sites.variances, 0))
+        predicted = signal_error + sites.noise_var
+        chi_square = compute_row_mean(square_magnitude(moments.weights) / moments.inverse_diagonal)
+        noise_var = sites.noise_var + self._confounding_power * self._compute_noise_level(spectrum, sites, data)
+        fit = Fit(noise_var, chi_square * predicted, predicted, signal_error, channel_state=sites.channel_state)
+        evidence = Evidence(moments.mean.astype(self.problem.spec.dtype), 1 / compute_row_mean(moments.variance))
+        return evidence, fit, ProcessState(spectrum, sites, moments)
+
+    def _compute_noise_level(self, spectrum: Spectrum, sites: Sites, data: Observations) -> Array:
+        """Return the white level of each spectrum that is attributed to noise, where the data cannot tell them apart.
+
+        The share of noise is the share of the entries that is measured. So a full recording is denoised, and the error
+        bar of a missing sample covers most of what would have been recorded there.
+        """
+        if not (self._confounding_power and self.problem.learns_noise):
+            return np.zeros_like(sites.noise_var)
+        floor = self.model.compute_floor(spectrum)
+        limit = _MAX_CONFOUNDED_NOISE_SHARE * self._compute_variation(sites.values, data) / self._confounding_power
+        return np.minimum(self.problem.spec.rate * floor, limit)
+
+    def apply_signal_step[S](
+        self, evidence: Evidence, data: Observations, state: ProcessState, step_state: S
+    ) -> tuple[Estimate, S]:
+        return data.batch.create_estimate(state.moments.mean, state.moments.variance), step_state
+
+    def finalize(self, estimate: Estimate, data: Observations, state: ProcessState, step_state: object) -> Estimate:
+        spectrum, sites, moments = state
+        level = self._compute_noise_level(spectrum, sites, data)
+        variances = np.maximum(spectrum.variances - level, 1e-3 * spectrum.variances)
+        noise_vars = sites.variances + self._confounding_power * level
+        final = self.posterior.condition(sites.values, variances, noise_vars, moments.solutions, is_final=True)
+        # Each fitted parameter makes the fit look better than it is, and adds error of its own.
+        inflation = 1 + 2 * spectrum.parameter_count[:, None] / sites.values.shape[1]
+        return data.batch.create_estimate(final.mean, inflation * final.variance)
+
+    def get_learned_parameters(self, data: Observations, state: ProcessState) -> NamedArrays:
+        spectrum, sites, moments = state
+        grid = self.model.grid
+        unit = data.batch.unit
+        exponent, knee, std = self.model.summarize(spectrum)
+        jacobian = 2 * grid.half * sites.values.shape[1] * np.log(data.unit[:, 0])
+        learned = {
+            "amplitude_spectrum": (np.sqrt(spectrum.variances) * unit).reshape(-1, *grid.signal_shape),
+            "has_lines": spectrum.has_lines,
+            "spectrum_exponent": exponent,
+            "spectrum_knee": knee,
+            "spectrum_std": std * unit[:, 0],
+            "log_evidence": moments.log_evidence - spectrum.cost - jacobian,
+        }
+        if self.problem.channel is not None:
+            learned["site_values"] = sites.values * data.unit
+            learned["site_weights"] = sites.is_informative / (np.sqrt(sites.variances) * data.unit)
+        return learned
