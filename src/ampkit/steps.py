@@ -118,6 +118,7 @@ class StepTraits:
     is_posterior: bool = True  # Its variance is σ² times its divergence.
     is_separable: bool = False  # It treats all entries alike and independently, so it may act in any basis.
     is_spatial: bool = False  # All that it knows is that neighbouring entries are alike.
+    is_stationary: bool = False  # A Gaussian process, which is conditioned on the measurements themselves.
     is_network: bool = False  # A step costs more than a small decomposition, and works at every noise level.
     is_recurrent: bool = False  # It is trained inside its own solver, and needs no white noise there.
     has_white_noise_form: bool = False  # A recurrent step that is better in VAMP, where the error is white noise.

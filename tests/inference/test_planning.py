@@ -52,6 +52,8 @@ class OwnPrior(SignalStep):
 def build_step(name):
     if name == "own prior":
         return OwnPrior()
+    if name == "process":
+        return priors.GaussianProcess()
     if name == "mixture":
         return priors.GaussianMixture(1, rank=4).fit(np.random.default_rng(0).standard_normal((20, SIZE)))
     steps = {"sparse": priors.SparseMixture(), "soft": denoisers.SoftThreshold(), "tv": denoisers.TotalVariation()}
@@ -94,6 +96,7 @@ CASES = [
     ("mnist-best", "gaussian", {}, "IID_FOR_VAMP", "vamp"),
     ("mnist-best", "many rows", {"shape": (56, 29)}, "IID", "amp"),
     ("mnist-best", "modulated", {}, "LINEAR", "vamp"),
+    ("process", "blur", {}, "SHOWS_PHASE", "gaussian-process"),
     ("mixture", "gaussian", {}, "CLOSED_FORM", "exact"),
     ("own prior", "mask", {}, "UNEVEN", "splitting"),
     ("mnist-grbm", "blur", {}, "FACTORIZABLE", "vamp-entries"),

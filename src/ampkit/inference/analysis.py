@@ -32,6 +32,7 @@ class Analysis:
         channel = problem.channel
         self.is_linear = channel is None
         self.hides_phase = channel is not None and not channel.shows_phase
+        self.shows_phase = not self.hides_phase
         self.hides_scale = channel is not None and not channel.shows_scale
         self._is_nearly_linear = not (self.hides_phase or self.hides_scale or isinstance(channel, Outliers))
 

@@ -13,6 +13,7 @@ from ampkit.solvers.denoising import Denoising
 from ampkit.solvers.exact import ExactSolver
 from ampkit.solvers.expectation_propagation import ExpectationPropagation
 from ampkit.solvers.problem import Problem
+from ampkit.solvers.process import ProcessSolver
 from ampkit.solvers.recurrent import Recurrent
 from ampkit.solvers.sampling import Sampler
 from ampkit.solvers.splitting import HoldoutSplitting, Splitting
@@ -31,6 +32,7 @@ class StepKind(Enum):
     DENOISER = auto()  # It compares neighbouring entries, as a user's function may.
     RECURRENT = auto()  # `ImagePrior`.
     NETWORK = auto()  # `Neural`.
+    PROCESS = auto()  # `GaussianProcess`.
     LEARNED = auto()  # Any other prior, such as an RBM or a mixture of Gaussians.
 
 
@@ -54,6 +56,7 @@ class OperatorKind(StrEnum):
     IID = "is_iid"
     COUPLED = "is_coupled"
     LINEAR = "is_linear"
+    SHOWS_PHASE = "shows_phase"
 
 
 class Calibration(Enum):
@@ -118,6 +121,9 @@ PLANS: dict[StepKind, dict[OperatorKind, Plan]] = {
         OperatorKind.IID: Plan(AMP, VAMP, Status.DOES_NOT_FIT),
         OperatorKind.LINEAR: Plan(VAMP, Splitting, Status.DIVERGED),
     },
+    StepKind.PROCESS: {
+        OperatorKind.SHOWS_PHASE: Plan(ProcessSolver),
+    },
     StepKind.LEARNED: {
         OperatorKind.CLOSED_FORM: Plan(ExactSolver),
         OperatorKind.UNEVEN: Plan(HoldoutSplitting),
@@ -132,6 +138,8 @@ PLANS: dict[StepKind, dict[OperatorKind, Plan]] = {
 
 
 def classify_step(traits: StepTraits) -> StepKind:
+    if traits.is_stationary:
+        return StepKind.PROCESS
     if traits.is_recurrent:
         return StepKind.RECURRENT
     if traits.uses_neighbours:
