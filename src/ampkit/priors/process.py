@@ -39,7 +39,7 @@ class GaussianProcess(Prior[Spectrum]):
         noise_var = 1 / np.maximum(evidence.precision.astype(float), MIN_POWER)
         moments = posterior.condition(evidence.noisy, state.variances, noise_var)
         estimate = Estimate(moments.mean.astype(batch.spec.dtype), cast_like(moments.variance, evidence.noisy))
-        return estimate, model.refit(state, moments.energies, moments.leverages)
+        return estimate, model.refit(state, moments)
 
     def step_to_fixed_point(self, evidence: Evidence, batch: Batch, state: Spectrum) -> Estimate:
         for _ in range(_FIXED_POINT_STEP_COUNT):

@@ -7,7 +7,7 @@ import numpy as np
 from scipy import fft, sparse
 
 from ampkit.backend.types import Array
-from ampkit.posterior.stationary import FourierGrid
+from ampkit.posterior.stationary import FourierGrid, Moments
 
 _KNOT_SPACING = 0.6  # In the natural logarithm of the frequency.
 # Prior standard deviations of the logarithm of the background. The first two are over a unit of log frequency.
@@ -15,9 +15,10 @@ _CURVATURE_STD = 1.0
 _SLOPE_STD = 5.0
 _EXPONENT_STD = 3.0
 _LEVEL_STD = 10.0
-_FIRST_LINE_STEP = 3  # Before this step, the background's own error would pass for lines.
+_LINE_TEST_STEP = 3  # Before this step, the background's own error would pass for lines.
+_LINE_REVIEW_STEP = 7  # From this step, lines are removed if the evidence was higher without them.
 _TAIL_INDICES = np.array([2.4, 4, 8, 16])  # The alternatives of the test for lines. A lower index is a heavier tail.
-_MIN_LINE_EVIDENCE = 1.5  # Nats.
+_LINE_TEST_MARGIN = 2.0  # Nats. Few measurements cannot show many lines until these are fitted, so a tie admits them.
 _PSEUDO_COUNT_RATIO = 0.125  # To the tail index. Less gives sharper lines, and overfits them.
 
 
@@ -29,6 +30,7 @@ class Spectrum(NamedTuple):
     pseudo_count: Array  # (batch, 1): the background's weight at each frequency. It is infinite without lines.
     cost: Array  # (batch,): the nats by which the fit overstates the log evidence.
     parameter_count: Array  # (batch,): the background's effective number of real parameters.
+    background_evidence: Array  # (batch,): the log evidence before the test for lines.
     step_count: int = 0
 
     @property
@@ -67,13 +69,18 @@ class SpectrumModel:
         shape = np.exp(self._interpolate(self._power_law[None]))
         scale = power / shape.mean()
         zeros = np.zeros(len(power))
-        return Spectrum(scale * shape, np.log(scale) + self._power_law, np.full(power.shape, np.inf), zeros, zeros)
+        pseudo_count = np.full(power.shape, np.inf)
+        return Spectrum(scale * shape, np.log(scale) + self._power_law, pseudo_count, zeros, zeros, zeros)
 
-    def refit(self, spectrum: Spectrum, energies: Array, leverages: Array) -> Spectrum:
-        """Return the next spectrum, from the `Moments` that `spectrum` gave."""
-        pseudo_count = spectrum.pseudo_count.copy()
-        if spectrum.step_count >= _FIRST_LINE_STEP and (is_tested := ~spectrum.has_lines).any():
-            pseudo_count[is_tested, 0] = self._test_lines(energies[is_tested], leverages[is_tested])
+    def refit(self, spectrum: Spectrum, moments: Moments) -> Spectrum:
+        """Return the next spectrum, from the `moments` that `spectrum` gave."""
+        energies = moments.energies
+        leverages = moments.leverages
+        log_evidence = moments.log_evidence - spectrum.cost
+        if spectrum.step_count == _LINE_TEST_STEP:
+            spectrum = spectrum._replace(pseudo_count=_test_lines(self.grid, moments), background_evidence=log_evidence)
+        is_rejected = (spectrum.step_count >= _LINE_REVIEW_STEP) & (log_evidence < spectrum.background_evidence)
+        pseudo_count = np.where(is_rejected[:, None], np.inf, spectrum.pseudo_count)
 
         information = self._accumulate(leverages) + 1e-12
         targets = spectrum.knot_values + np.log((self._accumulate(energies) + 1e-12) / information)
@@ -95,17 +102,14 @@ class SpectrumModel:
             independent_share = (3 / 8) ** len(self.grid.spatial_axes)
             widths = independent_share * np.log1p(weights / count) / 2
             cost[rows] += (count * (np.log(ratios) + 1 / ratios - 1) + widths).sum(1)
-        step_count = spectrum.step_count + 1
-        return Spectrum(variances, knot_values, pseudo_count, self.grid.half * cost, parameter_count, step_count)
-
-    def _test_lines(self, energies: Array, leverages: Array) -> Array:
-        """Return each row's pseudo-count. Without lines, energy over leverage is exponential, and with them Lomax."""
-        growth = energies.sum(1, keepdims=True) / (leverages.sum(1, keepdims=True) + 1e-300)
-        ratios = energies / (growth * leverages + 1e-300)
-        gains = [np.log(a / (a - 1)) - (a + 1) * np.log1p(ratios / (a - 1)) + ratios for a in _TAIL_INDICES]
-        log_evidence = self.grid.half * np.vecdot(np.stack(gains), leverages)
-        pseudo_count = _PSEUDO_COUNT_RATIO * _TAIL_INDICES[log_evidence.argmax(0)]
-        return np.where(log_evidence.max(0) > _MIN_LINE_EVIDENCE, pseudo_count, np.inf)
+        return spectrum._replace(
+            variances=variances,
+            knot_values=knot_values,
+            pseudo_count=pseudo_count,
+            cost=self.grid.half * cost,
+            parameter_count=parameter_count,
+            step_count=spectrum.step_count + 1,
+        )
 
     def compute_floor(self, spectrum: Spectrum) -> Array:
         """Return the lowest level of each background, as a column."""
@@ -128,6 +132,22 @@ class SpectrumModel:
     def _accumulate(self, values: Array) -> Array:
         """The adjoint of `_interpolate`."""
         return _multiply_axes([basis.T for basis in self._bases], values.reshape(-1, *self.grid.signal_shape))
+
+
+def _test_lines(grid: FourierGrid, moments: Moments) -> Array:
+    """Return a column of pseudo-counts, for the heaviest tail that the data admit.
+
+    Without lines, energy over leverage has an exponential distribution. With them it has a Lomax distribution.
+    """
+    growth = moments.energies.sum(1, keepdims=True) / (moments.leverages.sum(1, keepdims=True) + 1e-300)
+    ratios = moments.energies / (growth * moments.leverages + 1e-300)
+    indices = _TAIL_INDICES[:, None, None]
+    gains = np.log(indices / (indices - 1)) - (indices + 1) * np.log1p(ratios / (indices - 1)) + ratios
+    log_evidence = grid.half * np.vecdot(gains, moments.leverages)
+    best = log_evidence.max(0)
+    is_admitted = log_evidence > np.maximum(best, 0) - _LINE_TEST_MARGIN
+    has_lines = is_admitted[0] | (best > _LINE_TEST_MARGIN)
+    return np.where(has_lines, _PSEUDO_COUNT_RATIO * _TAIL_INDICES[is_admitted.argmax(0)], np.inf)[:, None]
 
 
 def _multiply_axes(matrices: list[sparse.csr_array], values: Array) -> Array:

@@ -75,7 +75,7 @@ class ProcessSolver(Solver[ProcessState]):
 
     def measure(self, message: Message, data: Observations, state: ProcessState) -> tuple[Evidence, Fit, ProcessState]:
         spectrum, sites, moments = state
-        spectrum = self.model.refit(spectrum, moments.energies, moments.leverages)
+        spectrum = self.model.refit(spectrum, moments)
         sites = update_sites(self.problem, sites, moments, data)
         moments = self.posterior.condition(sites.values, spectrum.variances, sites.variances, moments.solutions)
 

@@ -79,7 +79,7 @@ class StationaryPosterior(ABC):
         y, offset = self.remove_offset(y.astype(self.grid.field))
         # The variance of the mean covers the error of `offset`, and no more, as a larger one costs precision.
         offset_error = compute_row_power(y) * y.shape[1] / (self._constant_energy + 1e-300)
-        level_variance = spectrum.mean(1) + np.minimum(offset_error, square_magnitude(offset))[:, 0]
+        level_variance = spectrum[:, 0] / self.grid.size + np.minimum(offset_error, square_magnitude(offset))[:, 0]
         spectrum = spectrum.copy()
         if self._measures_constant:
             spectrum[:, 0] = self.grid.size * level_variance

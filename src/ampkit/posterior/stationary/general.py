@@ -15,6 +15,7 @@ from ampkit.posterior.stationary.grid import FourierGrid
 _PROBE_ENTRIES = 1 << 15  # Simulated coefficients in each call. A small grid needs several probes for this many.
 _MAX_PROBE_COUNT = 4
 _VARIANCE_DRAW_COUNT = 8
+_SOLVE_TOLERANCE = 0.02  # Of the posterior's standard deviation. Each solve continues from the last.
 _MIN_NOISE_SHARE = 0.01  # Of the estimate's error. With less, conjugate gradients do not converge, for little gain.
 
 
@@ -52,7 +53,7 @@ class IterativeStationaryPosterior(StationaryPosterior):
         super().__init__(operator, grid, seed)
         self.work_entries = 1 << 30  # One signal at a time.
         self.start_count = 1 + int(np.clip(_PROBE_ENTRIES // grid.size, 1, _MAX_PROBE_COUNT))
-        self._unweighted = IterativePosterior(Composition(operator, grid), grid.field)
+        self._unweighted = IterativePosterior(Composition(operator, grid), grid.field, tolerance=_SOLVE_TOLERANCE)
 
     def _condition(self, inputs: Inputs, is_final: bool) -> Moments:
         y, (spectrum,), (noise_vars,), (start,) = inputs
@@ -61,7 +62,8 @@ class IterativeStationaryPosterior(StationaryPosterior):
         row_weights = np.sqrt(noise_var / noise_vars)
         posterior = self._unweighted
         if row_weights.min() < 1:
-            posterior = IterativePosterior(RowWeighted(posterior.operator, row_weights), grid.field)
+            weighted = RowWeighted(posterior.operator, row_weights)
+            posterior = IterativePosterior(weighted, grid.field, tolerance=_SOLVE_TOLERANCE)
 
         # Every call draws the same probes, so that `start` applies to them.
         rng = create_probe_rng(self.seed, 7)
