@@ -4,6 +4,6 @@ from ampkit.channels.additive import Gaussian, Outliers
 from ampkit.channels.base import Channel
 from ampkit.channels.counts import Poisson
 from ampkit.channels.magnitude import Magnitude
-from ampkit.channels.quantized import Quantizer, Sign
+from ampkit.channels.quantized import Clipping, Quantizer, Sign
 
-__all__ = ["Channel", "Gaussian", "Magnitude", "Outliers", "Poisson", "Quantizer", "Sign"]
+__all__ = ["Channel", "Clipping", "Gaussian", "Magnitude", "Outliers", "Poisson", "Quantizer", "Sign"]

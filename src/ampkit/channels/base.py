@@ -47,6 +47,10 @@ class Channel[StateT = Any](ABC):
         """Return the variance of `rough` at each z, if `rough` is z plus noise of zero mean. Otherwise return None."""
         return None
 
+    def compute_saturation_bounds(self, y: Array) -> tuple[Array, Array] | None:
+        """Return the lower and upper bounds on z that saturated values of `y` imply, or None if it never saturates."""
+        return None
+
     @abstractmethod
     def posterior(self, y: Array, mean: Array, variance: Array, state: StateT) -> tuple[Array, Array]:
         """The mean and variance of z given y, where z ~ N(mean, variance) beforehand."""

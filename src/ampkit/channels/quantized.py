@@ -1,6 +1,7 @@
-"""Channels that tell only which interval a measurement fell in."""
+"""Channels that tell only which interval a measurement fell in, always or where they saturate."""
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -83,3 +84,54 @@ class Quantizer(_Intervals):
     def rough(self, y: Array) -> tuple[Array, Array]:
         saturated = np.isin(self._find_bins(y), (0, len(self.levels) - 1))
         return y, np.diff(self.levels).mean() ** 2 / 12 + (saturated * y**2).mean(1, keepdims=True) / 2
+
+    def compute_saturation_bounds(self, y: Array) -> tuple[Array, Array]:
+        return np.where(y >= self.edges[-2], self.edges[-2], -np.inf), np.where(
+            y < self.edges[1], self.edges[1], np.inf
+        )
+
+
+@dataclass(frozen=True)
+class Clipping(Channel[None]):
+    """y = clip(z, low, high): exact inside that range, and saturated at its ends. Either end may be infinite."""
+
+    low: float = -np.inf
+    high: float = np.inf
+
+    def __post_init__(self) -> None:
+        for name, limit in (("low", self.low), ("high", self.high)):
+            if limit not in (-np.inf, np.inf):
+                checks.check_number(name, limit)
+        if not self.low < self.high:
+            raise ValueError(f"low must be less than high, got low={self.low:g} and high={self.high:g}")
+
+    @property
+    def _tolerance(self) -> float:
+        """A value this near to a limit is at it, as when the limit was rounded to single precision."""
+        limits = [abs(float(limit)) for limit in (self.low, self.high) if np.isfinite(limit)]
+        return float(np.finfo(np.float32).eps) * max(limits, default=0.0)
+
+    def check(self, y: Array) -> None:
+        is_outside = (y < self.low - self._tolerance) | (y > self.high + self._tolerance)
+        reject_invalid(y, is_outside, self, f"a value from low={self.low:g} to high={self.high:g}")
+
+    def compute_saturation_bounds(self, y: Array) -> tuple[Array, Array]:
+        lower = np.where(y >= self.high - self._tolerance, self.high, -np.inf)
+        upper = np.where(y <= self.low + self._tolerance, self.low, np.inf)
+        return lower, upper
+
+    def rough(self, y: Array) -> tuple[Array, Array]:
+        is_saturated = np.isfinite(self.compute_saturation_bounds(y)).any(0)
+        return y, is_saturated.mean(1, keepdims=True) * y.var(1, keepdims=True) / 2
+
+    def posterior(self, y: Array, mean: Array, variance: Array, state: None) -> tuple[Array, Array]:
+        lower, upper = self.compute_saturation_bounds(y)
+        is_saturated = np.isfinite(lower) | np.isfinite(upper)
+        new_mean = y.astype(float)
+        new_variance = np.zeros(y.shape)
+        arguments = (values[is_saturated] for values in (lower, upper, mean, variance))
+        new_mean[is_saturated], new_variance[is_saturated] = _compute_interval_moments(*arguments)
+        return new_mean, new_variance
+
+    def _draw(self, z: Array, rng: np.random.Generator) -> Array:
+        return np.clip(z, self.low, self.high)

@@ -16,9 +16,9 @@ from ampkit.backend.types import Array, NamedArrays
 from ampkit.inference.analysis import Analysis
 from ampkit.inference.convergence import Controls
 from ampkit.inference.execution import PlanExecutor
-from ampkit.inference.models.behind_channel import ChannelModelSelector
 from ampkit.inference.models.candidates import Model
-from ampkit.inference.models.identifiability import flag_unmeasured_offset, solve_noiseless_signals
+from ampkit.inference.models.channel_selection import ChannelModelSelector
+from ampkit.inference.models.identifiability import enforce_saturation, flag_unmeasured_offset, solve_noiseless_signals
 from ampkit.inference.models.inclusion import compute_inclusion_probability
 from ampkit.inference.models.selection import ModelSelector, Selection, can_select_model
 from ampkit.inference.models.system import LinearSystem
@@ -133,6 +133,7 @@ class Recovery:
             outcome, probability = self.selector.refine(Selection(outcome, probability), y, indices, self.controls)
         if self._is_automatic:
             outcome = solve_noiseless_signals(self.system, outcome, y)
+        outcome = enforce_saturation(self.system, outcome, y)
         return flag_unmeasured_offset(self.system, outcome), probability
 
     def _get_summary_arrays(self, outcome: Outcome) -> NamedArrays:

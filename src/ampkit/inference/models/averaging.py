@@ -9,6 +9,7 @@ from ampkit.backend.types import Array
 from ampkit.inference.models.candidates import Model
 from ampkit.inference.outcome import Outcome, merge_outcomes
 
+_MIXTURE_KEYS = ("weights", "means", "variances")  # They are reported for the first model alone.
 _SPECTRUM_KEYS = ("spectrum_exponent", "spectrum_knee", "spectrum_std")
 
 
@@ -20,8 +21,9 @@ def label_outcome(outcome: Outcome, model: Model, template: Outcome) -> Outcome:
     count = len(outcome.mean)
     learned = dict(outcome.learned) if outcome is template else {}
     for name, values in template.learned.items():
-        is_shared = name in ("density", "determined")
-        learned.setdefault(name, outcome.learned[name] if is_shared else np.full_like(values, np.nan))
+        is_shared = name in outcome.learned and name not in _MIXTURE_KEYS
+        default = np.full_like(values, 1 if name == "density" else np.nan)
+        learned.setdefault(name, outcome.learned[name] if is_shared else default)
     if "noise_var" in learned:
         learned["noise_var"] = outcome.noise_std**2
     learned |= {name: outcome.learned.get(name, np.full(count, np.nan)) for name in _SPECTRUM_KEYS}
@@ -36,7 +38,8 @@ def label_outcome(outcome: Outcome, model: Model, template: Outcome) -> Outcome:
 
 def rescale_outcome(outcome: Outcome, template: Outcome, ratio: Array) -> Outcome:
     """Return `outcome` in the units of `template`, to which the column `ratio` converts its mean."""
-    mean, variance = outcome.mean * ratio, outcome.variance * ratio**2
+    mean = outcome.mean * ratio
+    variance = outcome.variance * ratio**2
     return outcome._replace(mean=mean, variance=variance, unit=template.unit, power=template.power)
 
 
@@ -56,7 +59,8 @@ def average_outcomes(outcomes: Sequence[Outcome], weights: Array, *, are_exclusi
         columns = weights[..., None]
         return np.asarray(np.where(columns > 0, columns * np.stack(values), 0).sum(0))
 
-    mean, variance = average([part.mean for part in outcomes]), average([part.variance for part in outcomes])
+    mean = average([part.mean for part in outcomes])
+    variance = average([part.variance for part in outcomes])
     disagreement = average([square_magnitude(part.mean - mean) for part in outcomes])
     if are_exclusive:
         variance += disagreement

@@ -1,5 +1,6 @@
 """Comparing models by their evidence, where the system is small enough for dense linear algebra."""
 
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -10,16 +11,13 @@ from ampkit.backend.arrays import compute_row_mean, compute_row_power, select_ro
 from ampkit.backend.types import Array
 from ampkit.inference.convergence import Controls
 from ampkit.inference.models.averaging import average_outcomes, label_outcome
-from ampkit.inference.models.candidates import Candidate, Model, ProblemFactory
-from ampkit.inference.models.dense_process import DenseProcess
+from ampkit.inference.models.candidates import Candidate, Model, ProblemFactory, create_process_executor
 from ampkit.inference.models.evidence import compute_log_evidence
-from ampkit.inference.models.stationary import create_outcome
-from ampkit.inference.models.system import LinearSystem, Target
+from ampkit.inference.models.system import LinearSystem
 from ampkit.inference.outcome import STATUS_CODES, Outcome, replace_rows
 from ampkit.result import Status
-from ampkit.solvers.expectation_propagation import ExpectationPropagation
 
-_TEMPERATURE = 2.0  # Divides the log-evidence, which is approximate for sparse models.
+_TEMPERATURE = 2.0  # Divides the log-evidence, which is approximate for every model.
 # Real signals follow neither the process nor a wavelet model, and the average of both beats each. So between these two
 # the temperature is this share of the number of measurements.
 _BLEND_TEMPERATURE_SHARE = 0.125
@@ -38,7 +36,8 @@ class _Scored(NamedTuple):
 
 class EvidenceComparison:
     def __init__(self, system: LinearSystem, first: Candidate, build_problem: ProblemFactory) -> None:
-        self.system, self.first, self.process = system, first, DenseProcess(system)
+        self.system = system
+        self.first = first
         # Among coherent columns only expectation propagation is reliable, and it does not run in a basis.
         tries_bases = first.model is Model.SPARSE and not first.is_coherent and system.spec.size >= _MIN_BASIS_SIZE
         self.bases = [Candidate(build_problem(basis=name)) for name in (Model.DCT, Model.WAVELET) if tries_bases]
@@ -48,67 +47,72 @@ class EvidenceComparison:
     def _shifted_wavelets(self) -> list[Candidate]:
         return [self.bases[1].shift_wavelet(shift) for shift in _WAVELET_SHIFTS]
 
-    def run(self, outcome: Outcome, y: Array, indices: Array, controls: Controls) -> Outcome:
-        """Return the average over all models, given the first one's `outcome`."""
-        system, target = self.system, self.system.create_target(y, outcome.unit)
-        fit, log_evidence, noiseless_probability = self.process.fit(target)
-        process = _Scored(label_outcome(create_outcome(system, target, fit), Model.PROCESS, outcome), log_evidence)
-        models, smooth = [self._score(self.first, outcome, outcome, y, process)], process
-        margin = _DECISIVE_EVIDENCE * system.operator.shape[0]
+    def run(self, first: Outcome, process: Outcome, y: Array, indices: Array, controls: Controls) -> Outcome:
+        """Return the average over all models, given the outcomes of the first one and of the process."""
+        process_evidence = np.nan_to_num(process.learned["log_evidence"], nan=-1e300)
+        smooth = scored_process = _Scored(label_outcome(process, Model.PROCESS, first), process_evidence)
+        models = [self._score(self.first, first, first, y, smooth.outcome)]
 
         def run_candidate(candidate: Candidate, is_selected: Array) -> _Scored:
+            log_evidence = np.full(len(y), -np.inf)
             if not len(rows := np.flatnonzero(is_selected)):
-                return _Scored(process.outcome, np.full(len(y), -np.inf))
-            retry = candidate.executor.run(y[rows], indices[rows], None, controls)
-            scored = self._score(candidate, retry, *select_rows((outcome, y, process), rows))
-            scores = np.full(len(y), -np.inf)
-            scores[rows] = scored.log_evidence
-            return _Scored(replace_rows(process.outcome, rows, scored.outcome), scores)
+                return _Scored(scored_process.outcome, log_evidence)
+            outcome = candidate.executor.run(y[rows], indices[rows], None, controls)
+            scored = self._score(candidate, outcome, *select_rows((first, y, scored_process.outcome), rows))
+            log_evidence[rows] = scored.log_evidence
+            return _Scored(replace_rows(scored_process.outcome, rows, scored.outcome), log_evidence)
 
         if self.bases:
-            models.append(run_candidate(self.bases[0], np.ones(len(y), bool)))
-            wavelet = run_candidate(self.bases[1], models[1].log_evidence < log_evidence + margin)
-            best = np.max([model.log_evidence for model in (process, *models)], 0)
-            is_open = wavelet.log_evidence > best + self.blend_temperature * np.log(_MIN_WEIGHT)
-            smooth = self._blend([process, wavelet, *(run_candidate(c, is_open) for c in self._shifted_wavelets)])
+            dct = run_candidate(self.bases[0], np.ones(len(y), bool))
+            models.append(dct)
+            margin = _DECISIVE_EVIDENCE * self.system.operator.shape[0]
+            wavelet = run_candidate(self.bases[1], dct.log_evidence < process_evidence + margin)
+            best = np.max([model.log_evidence for model in (smooth, *models)], 0)
+            is_competitive = wavelet.log_evidence > best + self.blend_temperature * np.log(_MIN_WEIGHT)
+            shifted = [run_candidate(candidate, is_competitive) for candidate in self._shifted_wavelets]
+            smooth = self._blend([smooth, wavelet, *shifted])
         models.append(smooth)
         weights = _compute_weights(np.stack([model.log_evidence for model in models]) / _TEMPERATURE)
-        # Expectation propagation can alternate for ever between supports that fit equally well, and then returns their
-        # average. Its variance may miss other such supports, so the process keeps a share, which covers them.
-        is_oscillating = outcome.solver == ExpectationPropagation.name
-        is_oscillating &= outcome.status == STATUS_CODES[Status.STEP_LIMIT]
-        excess = is_oscillating * np.maximum(weights[0] - _MAX_OSCILLATING_WEIGHT, 0)
-        weights[0], weights[-1] = weights[0] - excess, weights[-1] + excess
-        first = models[0].outcome._replace(status=np.where(is_oscillating, smooth.outcome.status, outcome.status))
-        average = average_outcomes([first, *(model.outcome for model in models[1:])], weights)
-        return self._prefer_inverse(average, target, noiseless_probability)
 
-    def _prefer_inverse(self, outcome: Outcome, target: Target, noiseless_probability: Array) -> Outcome:
-        """Invert a system of full column rank unless the data show noise. The variance allows for hidden noise."""
-        system = self.system
-        if len(system.rows) < system.spec.size:
+        # Among coherent columns a sparse run can alternate for ever between supports that fit equally well, and then
+        # returns their average. Its variance may miss other such supports, so the process keeps a share.
+        is_oscillating = self.first.has_similar_columns & (first.status == STATUS_CODES[Status.STEP_LIMIT])
+        excess = is_oscillating * np.maximum(weights[0] - _MAX_OSCILLATING_WEIGHT, 0)
+        weights[0] -= excess
+        weights[-1] += excess
+        outcomes = [model.outcome for model in models]
+        outcomes[0] = outcomes[0]._replace(status=np.where(is_oscillating, smooth.outcome.status, first.status))
+        return self._prefer_inverse(average_outcomes(outcomes, weights), process_evidence, y, indices)
+
+    def _prefer_inverse(self, outcome: Outcome, process_evidence: Array, y: Array, indices: Array) -> Outcome:
+        """Invert a square system unless the data show noise. The variance allows for hidden noise."""
+        row_count, size = self.system.operator.shape
+        if row_count != size or not self.system.problem.learns_noise:
             return outcome
-        inverse = np.linalg.solve(system.rows, system.rotate(target.y)[0].T).T
-        is_near = compute_row_power(inverse - outcome.mean) < _MAX_INVERSE_ERROR * compute_row_mean(outcome.variance)
-        is_noiseless = is_near & (noiseless_probability[:, None] > _MIN_WEIGHT)
-        mean = np.where(is_noiseless, inverse, outcome.mean)
+        noiseless = create_process_executor(replace(self.system.problem, noise_var=0.0))
+        inverse = noiseless.run(y, indices, None, Controls())
+        # Both fits are at their best noise level, but half of the prior's mass is at zero.
+        is_plausible = (inverse.learned["log_evidence"] - process_evidence) / _TEMPERATURE > np.log(_MIN_WEIGHT)
+        is_near = compute_row_power(inverse.mean - outcome.mean) < _MAX_INVERSE_ERROR * compute_row_mean(
+            outcome.variance
+        )
+        is_determined = compute_row_mean(inverse.variance) < _MIN_WEIGHT * compute_row_mean(outcome.variance)
+        mean = np.where(is_plausible[:, None] & is_near & is_determined, inverse.mean, outcome.mean)
         return outcome._replace(mean=mean, variance=outcome.variance + square_magnitude(mean - outcome.mean))
 
-    def _score(self, candidate: Candidate, outcome: Outcome, template: Outcome, y: Array, process: _Scored) -> _Scored:
-        system, labeled = self.system, label_outcome(outcome, candidate.model, template)
-        log_evidence = compute_log_evidence(system, candidate.problem, outcome, y)
-        jacobian = system.operator.shape[0] * (1 + system.spec.is_complex) * np.log(outcome.unit / template.unit)[:, 0]
+    def _score(self, candidate: Candidate, outcome: Outcome, first: Outcome, y: Array, process: Outcome) -> _Scored:
+        labeled = label_outcome(outcome, candidate.model, first)
+        log_evidence = compute_log_evidence(self.system, candidate.problem, outcome, y)
         is_usable = np.isfinite(log_evidence) & (outcome.status < STATUS_CODES[Status.DIVERGED])
         if candidate.has_confounded_coefficients:
             # Its solver learns a variance of zero for coefficients that are confounded or not measured. So the variance
             # is raised to the process's, and to the disagreement with it.
             variance = labeled.variance
-            for floor in (process.outcome.variance, square_magnitude(labeled.mean - process.outcome.mean)):
-                variance = variance + floor * np.maximum(
-                    1 - compute_row_mean(variance) / (compute_row_mean(floor) + 1e-300), 0
-                )
+            for floor in (process.variance, square_magnitude(labeled.mean - process.mean)):
+                shortfall = 1 - compute_row_mean(variance) / (compute_row_mean(floor) + 1e-300)
+                variance = variance + np.maximum(shortfall, 0) * floor
             labeled = labeled._replace(variance=variance)
-        return _Scored(labeled, np.where(is_usable, log_evidence - jacobian, -np.inf))
+        return _Scored(labeled, np.where(is_usable, log_evidence, -np.inf))
 
     def _blend(self, models: list[_Scored]) -> _Scored:
         """Average the process, which is first, with the wavelet models, which share an equal prior probability."""

@@ -1,11 +1,11 @@
-"""The sparse models that compete with the Gaussian process, each a problem with a plan of its own."""
+"""The models that compete, each a problem with a plan of its own."""
 
 from collections.abc import Callable
 from dataclasses import replace
 from enum import Enum, StrEnum, auto
-from typing import Any
 
 import numpy as np
+from scipy.special import pdtrc
 
 from ampkit.backend.arrays import compute_row_mean, compute_row_power, square_magnitude
 from ampkit.backend.types import Array
@@ -17,18 +17,18 @@ from ampkit.inference.outcome import STATUS_CODES, Outcome, is_exact
 from ampkit.inference.planning import Calibration, select_plan
 from ampkit.operators.transforms import DCT
 from ampkit.operators.wavelet import Wavelet
+from ampkit.priors.process import GaussianProcess
 from ampkit.result import Status
-from ampkit.solvers.expectation_propagation import ExpectationPropagation
 from ampkit.solvers.problem import Problem
-from ampkit.solvers.subbands import SubbandVAMP
 from ampkit.steps import SignalSpec
 
 type ProblemFactory = Callable[..., Problem]  # Takes `basis`, and optionally another operator as `A`.
 
 # A fit is clearly sparse below all of these. Lower values send more signals to the comparison, which costs time.
 _MAX_DENSITY = 0.4
-_CLEAR_FITS = (0.01, 0.75), (0.25, 0.45)  # Either pair: the unexplained share of power, and non-zeros per measurement.
-_NEGLIGIBLE_SHARE, _CLUSTER_SIGNIFICANCE = 1e-4, 3.0  # Above this unexplained share, the support must look random.
+_SPARSE_FIT_THRESHOLDS = (0.01, 0.75), (0.25, 0.45)  # Either pair: unexplained power, and non-zeros per measurement.
+_NEGLIGIBLE_SHARE = 1e-4  # Above this unexplained share of the power, the support must also look random.
+_CLUSTER_P_VALUE = 1e-4
 
 
 class Model(StrEnum):
@@ -46,22 +46,29 @@ class Role(Enum):
 
     SCORED = auto()  # Its evidence, by which it is averaged with other models.
     TRIAL = auto()  # Only its mean.
-    ALONE = auto()  # Everything, as the result.
+    FINAL = auto()  # Everything, as the result.
 
 
 class Candidate:
     """A `SparseMixture` on the signal's entries, or on its coefficients in a basis."""
 
     def __init__(self, problem: Problem, *, role: Role = Role.SCORED) -> None:
-        self.problem, self.analysis, self.model = problem, Analysis(problem), get_model(problem)
-        plan, has_basis = select_plan(self.analysis, problem.traits), problem.basis is not None
+        self.problem = problem
+        self.analysis = Analysis(problem)
+        self.model = get_model(problem)
+        has_basis = problem.basis is not None
+        plan = select_plan(self.analysis, problem.traits)
         # A comparison with the process covers what a bootstrap would find, except VAMP's wrong exact supports.
-        if role is Role.TRIAL or (role is Role.SCORED and (has_basis or plan.solver is ExpectationPropagation)):
+        if role is Role.TRIAL or (role is Role.SCORED and (has_basis or self.analysis.is_worth_factorizing)):
             plan = plan._replace(calibration=Calibration.NONE)
         self.executor = PlanExecutor(problem, plan)
         # A costly comparison is spared for the user's basis, where the solver's variance holds for any signal.
-        is_costly = has_basis and role is Role.ALONE
-        self.is_final = is_costly and (plan.solver is SubbandVAMP or self.analysis.coherence == Coherence.NONE)
+        is_costly = has_basis and role is Role.FINAL
+        self.is_final = is_costly and (self.analysis.is_fourier_in_wavelets or not self.has_similar_columns)
+
+    @property
+    def has_similar_columns(self) -> bool:
+        return self.analysis.coherence > Coherence.NONE
 
     @property
     def is_coherent(self) -> bool:
@@ -74,22 +81,28 @@ class Candidate:
         is_aligned = self.model is Model.WAVELET and not self.analysis.is_mixing
         return self.problem.basis is not None and (is_aligned or self.is_coherent)
 
-    def find_open_rows(self, outcome: Outcome, y: Array, controls: Controls) -> Array:
+    def is_line_spectrum_final(self, process: Outcome) -> Array:
+        """Return whether the process found lines in samples of each signal, which no sparse model describes as well."""
+        return np.asarray(process.learned["has_lines"] & self.problem.selects_entries)
+
+    def find_unresolved_rows(self, outcome: Outcome, y: Array, controls: Controls) -> Array:
         """Return the indices of the signals on which other models should be tried."""
         is_final = self._is_clearly_sparse(outcome) | self.executor.has_reached_limit(outcome, controls)
         return np.flatnonzero(~(is_final | self.is_final) & y.any(1))
 
     def _is_clearly_sparse(self, outcome: Outcome) -> Array:
         """Return whether so few entries predict each signal's measurements so well that no other model can compete."""
-        problem, density = self.problem, outcome.learned["density"]
+        problem = self.problem
+        density = outcome.learned["density"]
         noise_var = (outcome.noise_std / problem.normalization.norm / outcome.unit[:, 0]) ** 2 * problem.rate
         unexplained = compute_row_mean(outcome.variance)[:, 0] + noise_var / problem.part_count
+        share = unexplained / outcome.power[:, 0]
+        support_share = density / problem.spec.rate
         is_clear = (outcome.status == STATUS_CODES[Status.CONVERGED]) & (density < _MAX_DENSITY)
-        share, support_share = unexplained / outcome.power[:, 0], density / problem.spec.rate
-        is_clear &= np.any([(share < limit) & (support_share < size) for limit, size in _CLEAR_FITS], 0)
+        is_clear &= np.any([(share < limit) & (support_share < size) for limit, size in _SPARSE_FIT_THRESHOLDS], 0)
         if problem.basis is None and (rows := is_clear & (share > _NEGLIGIBLE_SHARE)).any():
             is_clear[rows] = ~_has_clustered_support(outcome.mean[rows])
-        is_aligned = problem.basis is not None and self.analysis.coherence > Coherence.NONE
+        is_aligned = problem.basis is not None and self.has_similar_columns
         if self.is_coherent or is_aligned or self.has_confounded_coefficients:
             is_clear &= is_exact(outcome) & (problem.basis is None or not self.is_coherent)
         return np.asarray(is_clear)
@@ -99,7 +112,15 @@ class Candidate:
         return Candidate(replace(self.problem, basis=_ShiftedWavelet(self.problem.spec, shift)))
 
 
+def create_process_executor(problem: Problem) -> PlanExecutor:
+    """Return the executor of `problem` with the Gaussian process as its prior. The working units stay the same."""
+    problem = replace(problem, step=GaussianProcess(), basis=None, nonnegative=False)
+    return PlanExecutor(problem, select_plan(Analysis(problem), problem.traits))
+
+
 def get_model(problem: Problem) -> Model:
+    if problem.traits.is_stationary:
+        return Model.PROCESS
     if problem.basis is None:
         return Model.SPARSE
     if isinstance(problem.basis, Wavelet):
@@ -110,10 +131,9 @@ def get_model(problem: Problem) -> Model:
 def _has_clustered_support(mean: Array) -> Array:
     """Return whether large entries are adjacent more often than by chance, as in a pulse that wavelets describe."""
     is_large = square_magnitude(mean) > 0.1 * compute_row_power(mean)
+    pair_count = (is_large[:, 1:] & is_large[:, :-1]).sum(1)
     expected = is_large.sum(1) ** 2 / mean.shape[1]
-    return np.asarray(
-        (is_large[:, 1:] & is_large[:, :-1]).sum(1) > expected + _CLUSTER_SIGNIFICANCE * expected**0.5 + 1
-    )
+    return np.asarray(pdtrc(pair_count - 1, expected) < _CLUSTER_P_VALUE)
 
 
 class _ShiftedWavelet(Wavelet):
@@ -122,7 +142,7 @@ class _ShiftedWavelet(Wavelet):
         self._shift = shift
         self._axes = tuple(axis + 1 for axis in range(len(spec.shape)) if axis != spec.channel_axis)
 
-    def _roll(self, x: Any, shift: int) -> Array:
+    def _roll(self, x: Array, shift: int) -> Array:
         return np.roll(x.reshape(-1, *self.signal_shape), shift, self._axes).reshape(x.shape)
 
     def apply(self, x: Array) -> Array:

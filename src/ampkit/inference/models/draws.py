@@ -1,28 +1,51 @@
 """`Result.sample`: posterior draws under the chosen model, conditioned on the measurements."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from ampkit.backend.arrays import create_probe_rng, draw_gaussian_noise, square_magnitude
 from ampkit.backend.types import Array, NamedArrays
-from ampkit.inference.models.candidates import Model, get_model
-from ampkit.inference.models.conditioning import Conditioner
-from ampkit.inference.models.stationary import compute_coefficient_stds
-from ampkit.inference.models.system import LinearSystem, Target
+from ampkit.inference.convergence import Controls
+from ampkit.inference.execution import PlanExecutor
+from ampkit.inference.models.candidates import Model, create_process_executor, get_model
+from ampkit.inference.models.system import LinearSystem
 from ampkit.operators import DCT, Operator, Wavelet
+from ampkit.posterior import FactorizedPosterior, GaussianPosterior, create_posterior
+from ampkit.posterior.stationary import FourierGrid
+from ampkit.priors.process import GaussianProcess
 from ampkit.priors.scalar import GaussBernoulli
 from ampkit.priors.sparse import SparseMixture
 from ampkit.result import Status
 
 _MIN_DRAW_COUNT = 32  # Fewer would estimate the draws' own variance too roughly.
+_BLOCK_ENTRIES = 1 << 22  # Conjugate gradients hold a few arrays of this size.
+_ITERATIVE_RESOLUTION = 1e-7  # The smallest noise variance that they resolve, relative to the prior's mean variance.
 
 
 def create_sampler(system: LinearSystem, y: Array, arrays: NamedArrays) -> PosteriorSampler | None:
     """Return the sampler for the `arrays` that were recovered from `y`, or None if their model has none."""
-    if system.problem.channel is not None or not isinstance(system.problem.step, SparseMixture | GaussBernoulli):
+    has_draws = isinstance(system.problem.step, SparseMixture | GaussBernoulli | GaussianProcess)
+    if system.problem.channel is not None or not has_draws:
         return None
     return PosteriorSampler(system, np.array(y, ndmin=2), arrays, y.ndim == 1)
+
+
+class _Conditioner:
+    """Conditions independent Gaussian coefficients in `basis` on the measurements."""
+
+    def __init__(self, system: LinearSystem, basis: Operator | None) -> None:
+        self.basis = basis
+        self._posterior: GaussianPosterior = create_posterior(system.compose_basis(basis), system.dtype)
+
+    def draw(self, y: Array, variance: Array, noise_var: float, rng: np.random.Generator) -> Array:
+        """Return one signal for each row of `y`, under the prior N(0, variance) on the coefficients."""
+        if not isinstance(self._posterior, FactorizedPosterior):
+            noise_var = max(noise_var, _ITERATIVE_RESOLUTION * variance.mean())
+        blocks = np.array_split(y, min(len(y), len(y) * len(variance) // _BLOCK_ENTRIES + 1))
+        draws = np.vstack([self._posterior.draw(block, variance, noise_var, rng) for block in blocks])
+        return draws if self.basis is None else self.basis.apply_adjoint(draws)
 
 
 @dataclass(frozen=True)
@@ -35,12 +58,13 @@ class PosteriorSampler:
     is_single: bool
 
     def __call__(self, count: int, seed: int) -> Array:
-        mean, conditioners = self.arrays["mean"], dict[Model, Conditioner]()
+        mean = self.arrays["mean"]
+        conditioners = dict[Model, _Conditioner]()
         draws = np.empty((count, *mean.shape), mean.dtype)
         for index in range(len(mean)):
             model = self._get_model(index)
             if model not in conditioners:
-                conditioners[model] = Conditioner(self.system, self._get_basis(model))
+                conditioners[model] = _Conditioner(self.system, self._get_basis(model))
             with np.errstate(all="ignore"):
                 signals = self._draw_signal(index, conditioners[model], count, create_probe_rng(seed, index, 9))
             draws[:, index] = signals.reshape(count, *mean.shape[1:])
@@ -52,63 +76,68 @@ class PosteriorSampler:
         return get_model(self.system.problem) if models is None else Model(models[index])
 
     def _get_basis(self, model: Model) -> Operator | None:
-        problem = self.system.problem
-        if model is get_model(problem):
-            return problem.basis
+        spec = self.system.spec
+        if model is Model.PROCESS:
+            return FourierGrid(spec.shape, spec.spatial_axes, spec.is_complex).H
+        if model is get_model(self.system.problem):
+            return self.system.problem.basis
         basis_type = Wavelet if model is Model.WAVELET else DCT
-        return basis_type(problem.spec.shape, channel_axis=problem.spec.channel_axis)
+        return basis_type(spec.shape, channel_axis=spec.channel_axis)
 
-    def _draw_signal(self, index: int, conditioner: Conditioner, count: int, rng: np.random.Generator) -> Array:
-        system, fields = self.system, {name: values[index] for name, values in self.arrays.items()}
+    @cached_property
+    def _process_executor(self) -> PlanExecutor:
+        return create_process_executor(self.system.problem)
+
+    def _compute_spectrum(self, index: int, unit: float) -> Array:
+        """Fit the process again, as a result does not keep a spectrum for every signal of a batch."""
+        process = self._process_executor.run(self.y[index, None], np.array([index]), None, Controls())
+        spectrum = (process.learned["amplitude_spectrum"].ravel() / unit) ** 2
+        spectrum[0] = 0 if len(self.system.unmeasured_offsets) else spectrum.sum()  # The mean is free.
+        return np.asarray(spectrum)
+
+    def _draw_signal(self, index: int, conditioner: _Conditioner, count: int, rng: np.random.Generator) -> Array:
+        system = self.system
+        fields = {name: values[index] for name, values in self.arrays.items()}
         unit = float(max(abs(fields["mean"]).max(), fields["variance"].max() ** 0.5)) or 1.0
-        mean, variance = fields["mean"].ravel().astype(system.dtype) / unit, fields["variance"].ravel() / unit / unit
-        target = system.create_target(self.y[index, None], np.full((1, 1), unit))
-        noise_var = max(
-            fields["noise_var"] / target.noise_unit.item() / target.noise_unit.item(), target.min_noise_var.item()
-        )
+        mean = fields["mean"].ravel().astype(system.dtype) / unit
+        variance = fields["variance"].ravel() / unit / unit
+        units = np.full((1, 1), unit)
+        y = system.scale_measurements(self.y[index, None], units)
+        noise_var = (fields["noise_var"] ** 0.5 / system.get_noise_unit(units).item()) ** 2
+        noise_var = max(noise_var, system.compute_min_noise_var(self.y[index, None], units).item())
+
         # The errors of a Gaussian prior with the model's second moments have the posterior's correlations.
         if self._get_model(index) is Model.PROCESS:
-            parameters = fields["learned.spectrum_exponent"], fields["learned.spectrum_knee"]
-            std = compute_coefficient_stds(system, *parameters, fields["learned.spectrum_std"] / unit)
+            powers = self._compute_spectrum(index, unit)
         elif conditioner.basis is None:
-            std = np.sqrt(square_magnitude(mean) + variance)
+            powers = square_magnitude(mean) + variance
         else:
-            std = np.sqrt(square_magnitude(conditioner.basis.apply(mean[None])[0]) + variance.mean())
-        zeros = np.zeros((max(count, _MIN_DRAW_COUNT), target.y.shape[1]), system.dtype)
-        errors = conditioner.prepare(std, noise_var)(zeros, rng)
+            powers = square_magnitude(conditioner.basis.apply(mean[None])[0]) + variance.mean()
+        zeros = np.zeros((max(count, _MIN_DRAW_COUNT), y.shape[1]), system.dtype)
+        errors = conditioner.draw(zeros, powers, noise_var, rng)
         if fields["status"] == Status.UNDETERMINED and len(system.unmeasured_offsets):
             errors += self._draw_offsets(variance, errors, rng)
+        error = variance.mean()
+
         if conditioner.basis is None and "inclusion_probability" in fields:
             probability = fields["inclusion_probability"].ravel().astype(float)
             supports = _draw_supports(probability, (errors * mean.conj()).real, rng)[:count]
-            slab_mean, slab_std = mean / (probability + 1e-30), std / np.sqrt(probability + 1e-30)
-            draws = [
-                self._draw_slab(conditioner, slab_mean * s, slab_std * s, target, noise_var, rng) for s in supports
-            ]
-            mean, missing = np.vstack(draws), variance.mean() - square_magnitude(np.vstack(draws) - mean).mean()
-            is_ambiguous = fields["status"] != Status.CONVERGED and missing > 0
-            variance = np.array(missing * is_ambiguous)  # Error that only a calibration found.
+            draws = np.empty(supports.shape, system.dtype)
+            for draw, factors in zip(draws, supports / (probability + 1e-30), strict=True):
+                residual = y - system.operator.apply(factors * mean[None])
+                draw[:] = factors * mean + conditioner.draw(residual, factors * powers, noise_var, rng)
+            # What remains is error that only a calibration found.
+            error = max(error - square_magnitude(draws - mean).mean(), 0) * (fields["status"] != Status.CONVERGED)
+            mean = draws
         # One factor for all entries keeps the correlations, and adds the error that other models contribute.
-        factor = np.sqrt(variance.mean() / (square_magnitude(errors).mean() + 1e-300))
+        factor = np.sqrt(error / (square_magnitude(errors).mean() + 1e-300))
         return np.asarray(unit * (mean + factor * errors[:count]))
 
     def _draw_offsets(self, variance: Array, errors: Array, rng: np.random.Generator) -> Array:
         channels = self.system.unmeasured_offsets
         missing = np.maximum(variance - square_magnitude(errors).mean(0), 0) @ channels.T / channels.sum(1)
-        return np.asarray(
-            draw_gaussian_noise(rng, (len(errors), len(channels)), errors.dtype) * missing**0.5 @ channels
-        )
-
-    def _draw_slab(
-        self,
-        conditioner: Conditioner,
-        mean: Array,
-        std: Array,
-        target: Target,
-        noise_var: float,
-        rng: np.random.Generator,
-    ) -> Array:
-        return mean + conditioner.prepare(std, noise_var)(target.y - self.system.operator.apply(mean[None]), rng)
+        offsets = draw_gaussian_noise(rng, (len(errors), len(channels)), errors.dtype) * missing**0.5
+        return np.asarray(offsets @ channels)
 
 
 def _draw_supports(probability: Array, scores: Array, rng: np.random.Generator) -> Array:

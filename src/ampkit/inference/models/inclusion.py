@@ -12,7 +12,8 @@ def compute_inclusion_probability(problem: Problem, outcome: Outcome, indices: A
     """Return (batch, N) probabilities, or None unless the prior has a spike on the signal's own entries."""
     if problem.basis is not None or not isinstance(problem.step, SupportsInclusion):
         return None
-    (evidence, state), batch = outcome.last_step, Batch(problem.spec, indices, outcome.unit, outcome.power)
+    evidence, state = outcome.last_step
+    batch = Batch(problem.spec, indices, outcome.unit, outcome.power)
     return problem.step.compute_inclusion_probability(evidence, batch, state or None)
 
 
