@@ -33,9 +33,10 @@ class Spectrum(NamedTuple):
     background_evidence: Array  # (batch,): the log evidence before the test for lines.
     step_count: int = 0
 
-    @property
-    def has_lines(self) -> Array:
-        return np.asarray(np.isfinite(self.pseudo_count[:, 0]))
+    def find_lines(self, moments: Moments) -> Array:
+        """Return whether each spectrum has lines that raise the evidence, as far as `moments` give that."""
+        gain = moments.log_evidence - self.cost - self.background_evidence
+        return np.asarray(np.isfinite(self.pseudo_count[:, 0]) & ~(gain < _LINE_TEST_MARGIN))
 
 
 class SpectrumModel:
@@ -62,7 +63,6 @@ class SpectrumModel:
         self._knot_frequencies = half_cycles * np.sqrt(reduce(np.add.outer, squared_frequencies)).ravel()
         self._power_law = -np.log1p((self._knot_frequencies / half_cycles / 2) ** 2) / 2
         self._penalty = _build_penalty(self._knot_shape, spacing, self._power_law)
-        self._penalty_log_determinant = np.linalg.slogdet(self._penalty)[1]
 
     def initialize(self, power: Array) -> Spectrum:
         """Return a 1/f spectrum for signals with the `(batch, 1)` mean square `power`."""
@@ -88,9 +88,8 @@ class SpectrumModel:
         covariances = np.linalg.inv(hessians)
         knot_values = np.matvec(covariances, information * targets)
         variances = np.exp(self._interpolate(knot_values))
-        cost = np.vecdot(knot_values @ self._penalty, knot_values) / 2
-        cost += (np.linalg.slogdet(hessians)[1] - self._penalty_log_determinant) / 2
         parameter_count = self.grid.half * np.einsum("bii,bi->b", covariances, information)
+        cost = parameter_count.copy()  # Akaike's criterion.
 
         if (rows := np.isfinite(pseudo_count[:, 0])).any():
             count = pseudo_count[rows]
@@ -101,12 +100,12 @@ class SpectrumModel:
             # Laplace's approximation. Smoothing leaves 3/8 of the frequencies along each axis independent.
             independent_share = (3 / 8) ** len(self.grid.spatial_axes)
             widths = independent_share * np.log1p(weights / count) / 2
-            cost[rows] += (count * (np.log(ratios) + 1 / ratios - 1) + widths).sum(1)
+            cost[rows] += self.grid.half * (count * (np.log(ratios) + 1 / ratios - 1) + widths).sum(1)
         return spectrum._replace(
             variances=variances,
             knot_values=knot_values,
             pseudo_count=pseudo_count,
-            cost=self.grid.half * cost,
+            cost=cost,
             parameter_count=parameter_count,
             step_count=spectrum.step_count + 1,
         )

@@ -25,8 +25,11 @@ from ampkit.solvers.problem import Problem
 from ampkit.solvers.sites import Sites, initialize_sites, update_sites
 from ampkit.steps import MIN_POWER, Estimate, Evidence, InitialEstimate
 
-_INITIAL_NOISE_SHARE = 1e-2  # Of the variance of the measurements.
+# Of the variance of the measurements. From a low start, a rising spectrum can take the place of the noise.
+_INITIAL_NOISE_SHARE = 0.3
+_MIN_INITIAL_NOISE_SHARE = 1e-2
 _MAX_CONFOUNDED_NOISE_SHARE = 0.1  # Likewise. A higher white level is taken to be the signal's.
+_GAIN_PROBE_ENTRIES = 1 << 13
 
 
 class ProcessState(NamedTuple):
@@ -49,7 +52,12 @@ class ProcessSolver(Solver[ProcessState]):
         # The columns keep their own norms, and the rows their mean: the prior and the noise are white in neither.
         operator = Scaled(problem.source.for_signal(spec.is_complex), 1 / problem.normalization.norm)
         self.posterior = create_stationary_posterior(operator, self.model.grid, spec.seed)
-        probe = draw_gaussian_noise(create_probe_rng(), (1, operator.shape[0]), self.model.grid.field)
+        rng = create_probe_rng()
+        grid = self.model.grid
+        stds = np.sqrt(self.model.initialize(np.ones((1, 1))).variances)
+        signals = grid.apply(stds * draw_gaussian_noise(rng, (_GAIN_PROBE_ENTRIES // grid.size + 1, grid.size), grid.field))
+        self._initial_gain = square_magnitude(self.posterior.remove_offset(operator.apply(signals))[0]).mean() + MIN_POWER
+        probe = draw_gaussian_noise(rng, (1, operator.shape[0]), grid.field)
         response = operator.apply_gram(probe)
         row_power = np.vdot(probe, response).real / square_magnitude(probe).sum()
         # With A Aᴴ = row_power · I, white noise in the signal and in the measurements look the same.
@@ -61,11 +69,14 @@ class ProcessSolver(Solver[ProcessState]):
         if normalization.is_centered:
             y = y + y.mean(1, keepdims=True) * normalization.mean_weight / (1 - normalization.mean_weight)
         power = self._compute_variation(y, data)
-        noise_var = np.maximum(data.min_noise_var, self.problem.learns_noise * _INITIAL_NOISE_SHARE * power)
+        # Confounded white power starts in the spectrum, and `_compute_noise_level` attributes it.
+        is_identifiable = self.problem.channel is None and not self._confounding_power
+        noise_share = _INITIAL_NOISE_SHARE if is_identifiable else _MIN_INITIAL_NOISE_SHARE
+        noise_var = np.maximum(data.min_noise_var, self.problem.learns_noise * noise_share * power)
         sites = initialize_sites(self.problem, y, power, noise_var, data)
-        spectrum = self.model.initialize(self._compute_variation(sites.values, data) * self.problem.rate)
+        spectrum = self.model.initialize(self._compute_variation(sites.values, data) / self._initial_gain)
         # Conjugate gradients need some noise, and the posterior says how much only once it exists.
-        noise_vars = np.maximum(sites.variances, _INITIAL_NOISE_SHARE * power * bool(self.posterior.start_count))
+        noise_vars = np.maximum(sites.variances, _MIN_INITIAL_NOISE_SHARE * power * bool(self.posterior.start_count))
         moments = self.posterior.condition(sites.values, spectrum.variances, noise_vars)
         return self.compute_message(start.estimate), ProcessState(spectrum, sites, moments)
 
@@ -123,7 +134,7 @@ class ProcessSolver(Solver[ProcessState]):
         jacobian = 2 * grid.half * sites.values.shape[1] * np.log(data.unit[:, 0])
         learned = {
             "amplitude_spectrum": (np.sqrt(spectrum.variances) * unit).reshape(-1, *grid.signal_shape),
-            "has_lines": spectrum.has_lines,
+            "has_lines": spectrum.find_lines(moments),
             "spectrum_exponent": exponent,
             "spectrum_knee": knee,
             "spectrum_std": std * unit[:, 0],

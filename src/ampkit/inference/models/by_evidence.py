@@ -63,10 +63,16 @@ class EvidenceComparison:
             return _Scored(replace_rows(scored_process.outcome, rows, scored.outcome), log_evidence)
 
         if self.bases:
-            dct = run_candidate(self.bases[0], np.ones(len(y), bool))
-            models.append(dct)
             margin = _DECISIVE_EVIDENCE * self.system.operator.shape[0]
-            wavelet = run_candidate(self.bases[1], dct.log_evidence < process_evidence + margin)
+            tries_dct = tries_wavelet = np.ones(len(y), bool)
+            if self.system.problem.selects_entries:
+                # In samples, sparse cosines show as lines, and wavelets that can be recovered as smoothness.
+                is_correlated = process_evidence > models[0].log_evidence
+                tries_dct = is_correlated | process.learned["has_lines"]
+                tries_wavelet = (process_evidence > models[0].log_evidence + margin) & ~process.learned["has_lines"]
+            dct = run_candidate(self.bases[0], tries_dct)
+            models.append(dct)
+            wavelet = run_candidate(self.bases[1], tries_wavelet & (dct.log_evidence < process_evidence + margin))
             best = np.max([model.log_evidence for model in (smooth, *models)], 0)
             is_competitive = wavelet.log_evidence > best + self.blend_temperature * np.log(_MIN_WEIGHT)
             shifted = [run_candidate(candidate, is_competitive) for candidate in self._shifted_wavelets]
@@ -103,7 +109,7 @@ class EvidenceComparison:
     def _score(self, candidate: Candidate, outcome: Outcome, first: Outcome, y: Array, process: Outcome) -> _Scored:
         labeled = label_outcome(outcome, candidate.model, first)
         log_evidence = compute_log_evidence(self.system, candidate.problem, outcome, y)
-        is_usable = np.isfinite(log_evidence) & (outcome.status < STATUS_CODES[Status.DIVERGED])
+        is_usable = np.isfinite(log_evidence) & (outcome.status < STATUS_CODES[Status.DOES_NOT_FIT])
         if candidate.has_confounded_coefficients:
             # Its solver learns a variance of zero for coefficients that are confounded or not measured. So the variance
             # is raised to the process's, and to the disagreement with it.

@@ -81,10 +81,6 @@ class Candidate:
         is_aligned = self.model is Model.WAVELET and not self.analysis.is_mixing
         return self.problem.basis is not None and (is_aligned or self.is_coherent)
 
-    def is_line_spectrum_final(self, process: Outcome) -> Array:
-        """Return whether the process found lines in samples of each signal, which no sparse model describes as well."""
-        return np.asarray(process.learned["has_lines"] & self.problem.selects_entries)
-
     def find_unresolved_rows(self, outcome: Outcome, y: Array, controls: Controls) -> Array:
         """Return the indices of the signals on which other models should be tried."""
         is_final = self._is_clearly_sparse(outcome) | self.executor.has_reached_limit(outcome, controls)

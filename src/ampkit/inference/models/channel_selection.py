@@ -116,7 +116,8 @@ class ChannelModelSelector:
             values = (process.learned["site_values"] * weights)[:, weights > 0]
             if values.size < MIN_ROW_COUNT or not np.isfinite(values).all():
                 continue
-            if self.first.is_line_spectrum_final(process).item():
+            # No sparse model describes lines in samples as well, least of all through sites that the process fitted.
+            if self.system.problem.selects_entries and process.learned["has_lines"].item():
                 outcome = label_outcome(process, Model.PROCESS, template)
                 yield row, Selection(outcome, np.ones(outcome.mean.shape))
                 continue

@@ -56,5 +56,5 @@ def compute_log_evidence(system: LinearSystem, problem: Problem, outcome: Outcom
     max_gain = np.where(outcome.status == STATUS_CODES[Status.CONVERGED], np.inf, _MAX_UNCONVERGED_GAIN)
     gains = np.minimum(log_priors - log_sites, max_gain[:, None]).sum(1)
     real_count = system.operator.shape[0] * (1 + system.spec.is_complex)
-    jacobian = real_count * np.log(outcome.unit[:, 0] * problem.normalization.norm)
+    jacobian = real_count * np.log(outcome.unit[:, 0] * system.problem.normalization.norm)
     return np.asarray(gaussian_part + gains - _MIXTURE_COST * (len(edges) - 1) - jacobian)

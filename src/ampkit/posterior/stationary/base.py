@@ -93,14 +93,7 @@ class StationaryPosterior(ABC):
         energies = self.grid.symmetrize(moments.energies)
         leverages = self.grid.symmetrize(np.clip(moments.leverages, 0, 1))
         energies[:, 0] = leverages[:, 0] = 0
-        # The evidence is that of a prior on the mean with a width of at least one.
-        level_cost = -self.grid.half * np.log(np.minimum(level_variance, 1)) * self._measures_constant
-        return moments._replace(
-            mean=moments.mean + offset,
-            energies=energies,
-            leverages=leverages,
-            log_evidence=moments.log_evidence - level_cost,
-        )
+        return moments._replace(mean=moments.mean + offset, energies=energies, leverages=leverages)
 
     @abstractmethod
     def _condition(self, inputs: Inputs, is_final: bool) -> Moments: ...
