@@ -26,7 +26,7 @@ from ampkit.solvers.sites import Sites, initialize_sites, update_sites
 from ampkit.steps import MIN_POWER, Estimate, Evidence, InitialEstimate
 
 # Of the variance of the measurements. From a low start, a rising spectrum can take the place of the noise.
-_INITIAL_NOISE_SHARE = 0.3
+_INITIAL_NOISE_SHARE = 0.2
 _MIN_INITIAL_NOISE_SHARE = 1e-2
 _MAX_CONFOUNDED_NOISE_SHARE = 0.1  # Likewise. A higher white level is taken to be the signal's.
 _GAIN_PROBE_ENTRIES = 1 << 13
@@ -55,8 +55,12 @@ class ProcessSolver(Solver[ProcessState]):
         rng = create_probe_rng()
         grid = self.model.grid
         stds = np.sqrt(self.model.initialize(np.ones((1, 1))).variances)
-        signals = grid.apply(stds * draw_gaussian_noise(rng, (_GAIN_PROBE_ENTRIES // grid.size + 1, grid.size), grid.field))
-        self._initial_gain = square_magnitude(self.posterior.remove_offset(operator.apply(signals))[0]).mean() + MIN_POWER
+        signals = grid.apply(
+            stds * draw_gaussian_noise(rng, (_GAIN_PROBE_ENTRIES // grid.size + 1, grid.size), grid.field)
+        )
+        self._initial_gain = (
+            square_magnitude(self.posterior.remove_offset(operator.apply(signals))[0]).mean() + MIN_POWER
+        )
         probe = draw_gaussian_noise(rng, (1, operator.shape[0]), grid.field)
         response = operator.apply_gram(probe)
         row_power = np.vdot(probe, response).real / square_magnitude(probe).sum()

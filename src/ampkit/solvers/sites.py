@@ -50,7 +50,9 @@ def update_sites(problem: Problem, sites: Sites, moments: Moments, data: Observa
     """Return the next sites, from the posterior that `sites` gave."""
     min_noise_var = np.maximum(data.min_noise_var, moments.min_noise_var)
     if problem.channel is None:
-        growth = compute_row_power(moments.weights) / compute_row_mean(moments.inverse_diagonal)  # MacKay's update.
+        # MacKay's update. It is exact where noise dominates, and is over-relaxed as far as it does not.
+        trace = compute_row_mean(moments.inverse_diagonal)
+        growth = (compute_row_power(moments.weights) / trace) ** (2 - trace * sites.noise_var)
         noise_var = np.maximum(problem.learns_noise * growth * sites.noise_var, min_noise_var)
         return sites._replace(variances=noise_var, noise_var=noise_var)
     mean = sites.values - moments.weights / moments.inverse_diagonal

@@ -5,8 +5,7 @@ import pytest
 from scipy import fft, stats
 
 import ampkit
-from ampkit import denoisers, operators, priors
-from ampkit.inference.models import system
+from ampkit import denoisers, operators, posterior, priors
 
 PRIOR = priors.GaussBernoulli(0.1)
 
@@ -34,7 +33,7 @@ def test_inclusion_probability_is_none_without_spike(options, sparse_problem):
 
 @pytest.mark.parametrize("is_dense", [True, False])
 def test_sample_matches_gaussian_posterior(is_dense, rng, monkeypatch):
-    monkeypatch.setattr(system, "MAX_DENSE_SIDE", 100 * is_dense)
+    monkeypatch.setattr(posterior, "_MAX_DENSE_ENTRIES", 10_000 * is_dense)
     A = operators.random_matrix(30, 40, seed=rng)
     y = A @ rng.standard_normal(40) + 0.1 * rng.standard_normal(30)
     covariance = np.linalg.inv(A.T @ A / 0.01 + np.eye(40))

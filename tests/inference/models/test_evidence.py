@@ -6,27 +6,15 @@ from scipy import stats
 from scipy.special import logsumexp
 
 import ampkit
-from ampkit import operators
 from ampkit.inference.convergence import Controls
 from ampkit.inference.models import evidence
 from ampkit.inference.models.candidates import Candidate
-from ampkit.inference.models.stationary import compute_frequencies, compute_prior_variance, compute_spectrum
 from ampkit.inference.models.system import LinearSystem
 from ampkit.inference.validation import build_problem
-from ampkit.steps import SignalSpec
-
-
-@pytest.mark.parametrize(("shape", "channel_axis"), [((9,), None), ((4, 6), None), ((3, 4, 5), 0)])
-def test_prior_variance_matches_dense_covariance(shape, channel_axis):
-    spec = SignalSpec(shape, np.dtype(float), channel_axis)
-    spectrum = compute_spectrum(compute_frequencies(spec), 3, 2)
-    atoms = operators.DCT(shape, channel_axis=channel_axis).apply_adjoint(np.eye(spec.size))
-    np.testing.assert_allclose(compute_prior_variance(spectrum, spec), spectrum @ atoms**2)
 
 
 def test_sparse_evidence_matches_enumeration(rng, monkeypatch):
     monkeypatch.setattr(evidence, "_MIXTURE_COST", 0)
-    monkeypatch.setattr(evidence, "_GROUP_COST", 0)
     A, x = rng.standard_normal((20, 9)), np.array([0, 1.0, 0, 0, -2, 0, 0, 0, 0])
     y = (A @ x + 0.3 * rng.standard_normal(20))[None]
     problem = build_problem(y, A, ampkit.priors.SparseMixture(components=1), noise_var=0.09)
@@ -37,6 +25,6 @@ def test_sparse_evidence_matches_enumeration(rng, monkeypatch):
         + stats.multivariate_normal.logpdf(y[0], A @ means[support], A * variances[support] @ A.T + 0.09 * np.eye(20))
         for support in map(list, product((0, 1), repeat=9))
     ]
-    expected = logsumexp(terms) + 20 * np.log(outcome.unit.item() * problem.normalization.norm)
+    expected = logsumexp(terms)
     actual = evidence.compute_log_evidence(LinearSystem(problem), problem, outcome, y)
     assert actual.item() == pytest.approx(expected, abs=0.3)

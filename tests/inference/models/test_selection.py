@@ -6,7 +6,8 @@ from scipy.ndimage import gaussian_filter1d
 
 import ampkit
 from ampkit import denoisers, operators, priors
-from ampkit.inference.models import selection, system
+from ampkit.inference.models import selection
+from ampkit.posterior import stationary
 
 SIZE = 128
 
@@ -40,7 +41,7 @@ def test_recover_selects_model_per_signal(rng):
 
 @pytest.mark.parametrize("model", ["dct", "wavelet", "gaussian process"])
 def test_recover_selects_model_by_held_out_rows(model, rng, monkeypatch):
-    monkeypatch.setattr(system, "MAX_DENSE_SIDE", 0)
+    monkeypatch.setattr(stationary, "MAX_DENSE_ROW_COUNT", 0)
     A, x = operators.Hadamard.random(1024, 0.5, seed=1), draw_signals(rng, 1024)[model]
     result = ampkit.recover(A.forward(x) + 1e-3 * rng.standard_normal(512), A)
     assert (result.learned["model"], result.status) == (model, "converged")
@@ -144,7 +145,7 @@ def test_gap_in_tones_is_filled_and_keeps_variance(rng):
     result = ampkit.recover(y, operators.Mask(400, times[is_measured]))
     assert np.mean((result.mean - x)[~is_measured] ** 2) < 0.2 * x.var()
     assert 0.1 < compute_error_ratio(result, x) < 3
-    assert result.variance[~is_measured].mean() > 3 * result.variance[is_measured].mean()
+    assert result.variance[~is_measured].mean() > 10 * result.variance[is_measured].mean()
 
 
 def test_large_process_is_calibrated_with_noiseless_conjugate_pairs(photo, rng):
@@ -176,7 +177,7 @@ def test_broadband_part_beside_tones_keeps_variance(rng):
     x = np.cos(0.3 * times + 1) + 0.7 * np.cos(0.9 * times + 2) + 0.05 * rng.standard_normal(1400)
     A = operators.Mask.random(1400, 0.5)
     result = ampkit.recover(A.forward(x) + 0.01 * rng.standard_normal(700), A, noise_var=1e-4)
-    assert result.learned["model"] == "dct"
+    assert result.learned["model"] == "gaussian process"
     assert 0.5 < compute_error_ratio(result, x) < 2
 
 

@@ -12,7 +12,9 @@ from ampkit.result import Status
 
 # The variance of an unmeasured offset, relative to the signal's power. No data bound it; this covers most photographs.
 _OFFSET_VARIANCE = 10.0
-_MAX_ANCHORING_DENSITY = 0.5  # Below this, the entries at zero fix the offset.
+# Below both, the entries at zero fix the offset. The error is relative to the signal's power.
+_MAX_ANCHORING_DENSITY = 0.5
+_MAX_ANCHORING_ERROR = 0.25
 _MAX_ROUNDING_RATIO = 1e4  # A residual within this multiple of the rounding variance shows that there is no noise.
 
 
@@ -86,6 +88,7 @@ def _has_free_offset(system: LinearSystem, outcome: Outcome) -> Array:
     is_free = np.full(len(outcome.mean), system.problem.traits.uses_neighbours or is_shift_invariant)
     if "density" in learned:
         is_free |= learned["density"] > _MAX_ANCHORING_DENSITY
+        is_free |= (compute_row_mean(outcome.variance) > _MAX_ANCHORING_ERROR * outcome.power)[:, 0]
     if "model" in learned:
         is_free |= ~np.isin(learned["model"], [Model.SPARSE, Model.BASIS])
     return is_free

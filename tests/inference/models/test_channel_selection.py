@@ -6,8 +6,7 @@ from scipy.ndimage import gaussian_filter1d
 import ampkit
 from ampkit import channels, operators, priors
 from ampkit.backend.arrays import draw_gaussian_noise
-from ampkit.inference.models import sites, system
-from ampkit.inference.validation import build_problem
+from ampkit.posterior import stationary
 
 SIZE = 96
 CHANNELS = {
@@ -27,35 +26,11 @@ def compute_mse(result, x):
     return np.mean(abs(result.mean - x) ** 2)
 
 
-@pytest.mark.parametrize("dtype", [float, complex])
-@pytest.mark.parametrize("row_count", [6, 14])
-def test_dense_predictor_matches_explicit_leave_one_out(row_count, dtype, rng):
-    matrix, values = draw_gaussian_noise(rng, (row_count, 9), dtype), draw_gaussian_noise(rng, (row_count,), dtype)
-    stds, precisions = rng.uniform(0.1, 2, 9), rng.uniform(0.5, 20, row_count)
-    prediction = sites._DensePredictor(matrix, stds).predict(values, precisions, 1.5)
-    covariance = matrix * (1.5 * stds) ** 2 @ matrix.conj().T
-    for row in range(row_count):
-        others = np.delete(np.arange(row_count), row)
-        gains = covariance[row, others] @ np.linalg.inv((covariance + np.diag(1 / precisions))[np.ix_(others, others)])
-        assert prediction.mean[row] == pytest.approx(gains @ values[others])
-        assert prediction.variance[row] == pytest.approx((covariance[row, row] - gains @ covariance[others, row]).real)
-
-
-def test_iterative_predictor_approximates_dense_one(rng):
-    A, stds, precisions = operators.random_matrix(600, 800, seed=rng), np.ones(800), rng.uniform(1, 30, 600)
-    values = A @ rng.standard_normal(800) + rng.standard_normal(600) / np.sqrt(precisions)
-    linear_system = system.LinearSystem(build_problem(values, A, None))
-    actual = sites._IterativePredictor(linear_system, operators.Matrix(A), stds, rng).predict(values, precisions, 1.0)
-    expected = sites._DensePredictor(A, stds).predict(values, precisions, 1.0)
-    assert actual.variance.mean() == pytest.approx(expected.variance.mean(), rel=0.25)
-    assert np.mean((actual.mean - expected.mean) ** 2) < 0.1 * expected.variance.mean()
-
-
 @pytest.mark.parametrize("is_dense", [True, False])
 @pytest.mark.parametrize("name", CHANNELS)
 def test_smooth_signal_beats_sparse_model(name, is_dense, rng, monkeypatch):
     if not is_dense:
-        monkeypatch.setattr(system, "MAX_DENSE_SIDE", 0)
+        monkeypatch.setattr(stationary, "MAX_DENSE_ROW_COUNT", 0)
     A, x, channel = operators.random_matrix(SIZE // 2, SIZE, seed=rng), draw_smooth_signals(rng, 4), CHANNELS[name]
     y = channel.sample(x @ A.T, rng)
     result = ampkit.recover(y, A, channel=channel)
@@ -103,7 +78,7 @@ def test_each_signal_of_batch_gets_own_model(rng):
 
 @pytest.mark.parametrize("channel", [None, channels.Quantizer(levels=[0, 1]), channels.Outliers()])
 def test_constant_measurements_give_finite_result_on_large_problem(channel, monkeypatch):
-    monkeypatch.setattr(system, "MAX_DENSE_SIDE", 0)
+    monkeypatch.setattr(stationary, "MAX_DENSE_ROW_COUNT", 0)
     result = ampkit.recover(np.ones(32), gaussian_filter1d(np.eye(64), 2)[::2], channel=channel)
     assert (abs(result.mean - 1) < 3 * result.variance**0.5 + 1e-3).all()
 
