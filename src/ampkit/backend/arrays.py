@@ -136,6 +136,9 @@ class ProbeStream(IntEnum):
     ENSEMBLE = 4
     SPLITTING = 5
     COVERAGE = 6
+    PROCESS = 7
+    HOLDOUT = 8
+    DRAWS = 9
 
 
 def create_probe_rng(*keys: int) -> np.random.Generator:

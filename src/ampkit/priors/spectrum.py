@@ -20,7 +20,6 @@ _LINE_TEST_STEP = 3  # Before this step, the background's own error would pass f
 _LINE_REVIEW_STEP = 7  # From this step, lines are removed if the evidence was higher without them.
 _TAIL_INDICES = np.array([2.4, 4, 8, 16])  # The alternatives of the test for lines. A lower index is a heavier tail.
 _LINE_TEST_MARGIN = 2.0  # Nats. Few measurements cannot show many lines until these are fitted, so a tie admits them.
-_MIN_LINE_SIGNIFICANCE = 8.0  # A frequency's power over the background's.
 _PSEUDO_COUNT_RATIO = 0.125  # To the tail index. Less gives sharper lines, and overfits them.
 
 
@@ -100,7 +99,7 @@ class SpectrumModel:
             ratios = (powers / variances[rows] + count) / (weights + count)
             if np.isnan(log_evidence).all():  # Nothing can review the lines, so each must be significant by itself.
                 significance = powers / (variances[rows] * weights + 1e-300)
-                ratios = 1 + (ratios - 1) * expit(significance - _MIN_LINE_SIGNIFICANCE)
+                ratios = 1 + (ratios - 1) * expit(significance - 2 * np.log(self.grid.size))
             variances[rows] *= ratios
             # Laplace's approximation. Smoothing leaves 3/8 of the frequencies along each axis independent.
             independent_share = (3 / 8) ** len(self.grid.spatial_axes)

@@ -16,7 +16,7 @@ from ampkit.backend.arrays import (
     square_magnitude,
 )
 from ampkit.backend.types import Array, NamedArrays
-from ampkit.operators.base import Scaled
+from ampkit.operators.base import Operator, Scaled
 from ampkit.posterior.stationary import Moments, create_stationary_posterior
 from ampkit.priors.process import GaussianProcess
 from ampkit.priors.spectrum import Spectrum
@@ -52,20 +52,16 @@ class ProcessSolver(Solver[ProcessState]):
         # The columns keep their own norms, and the rows their mean: the prior and the noise are white in neither.
         operator = Scaled(problem.source.for_signal(spec.is_complex), 1 / problem.normalization.norm)
         self.posterior = create_stationary_posterior(operator, self.model.grid, spec.seed)
-        rng = create_probe_rng()
+        self._initial_gain = self._measure_initial_gain()
+        self._confounding_power = _measure_confounding_power(operator, self.model.grid.field)
+
+    def _measure_initial_gain(self) -> float:
+        """Return the variance of the measurements under the initial spectrum of a signal with unit power."""
         grid = self.model.grid
-        stds = np.sqrt(self.model.initialize(np.ones((1, 1))).variances)
-        signals = grid.apply(
-            stds * draw_gaussian_noise(rng, (_GAIN_PROBE_ENTRIES // grid.size + 1, grid.size), grid.field)
-        )
-        self._initial_gain = (
-            square_magnitude(self.posterior.remove_offset(operator.apply(signals))[0]).mean() + MIN_POWER
-        )
-        probe = draw_gaussian_noise(rng, (1, operator.shape[0]), grid.field)
-        response = operator.apply_gram(probe)
-        row_power = np.vdot(probe, response).real / square_magnitude(probe).sum()
-        # With A Aᴴ = row_power · I, white noise in the signal and in the measurements look the same.
-        self._confounding_power = row_power * np.allclose(response / row_power, probe, atol=1e-4)
+        probes = draw_gaussian_noise(create_probe_rng(), (_GAIN_PROBE_ENTRIES // grid.size + 1, grid.size), grid.field)
+        signals = grid.apply(probes * np.sqrt(self.model.initialize(np.ones((1, 1))).variances))
+        variation = self.posterior.remove_offset(self.posterior.operator.apply(signals))[0]
+        return float(square_magnitude(variation).mean()) + MIN_POWER
 
     def initialize_state(self, start: InitialEstimate, data: Observations) -> tuple[Message, ProcessState]:
         normalization = self.problem.normalization
@@ -148,3 +144,11 @@ class ProcessSolver(Solver[ProcessState]):
             learned["site_values"] = sites.values * data.unit
             learned["site_weights"] = sites.is_informative / (np.sqrt(sites.variances) * data.unit)
         return learned
+
+
+def _measure_confounding_power(operator: Operator, dtype: np.dtype[np.inexact]) -> float:
+    """Return p if A Aᴴ = p I, where white noise in the signal and in the measurements look the same. Otherwise 0."""
+    probe = draw_gaussian_noise(create_probe_rng(), (1, operator.shape[0]), dtype)
+    response = operator.apply_gram(probe)
+    row_power = float(np.vdot(probe, response).real / square_magnitude(probe).sum())
+    return row_power if np.allclose(response / row_power, probe, atol=1e-4) else 0.0

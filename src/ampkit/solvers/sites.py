@@ -76,7 +76,7 @@ def _match_moments(problem: Problem, sites: Sites, mean: Array, variance: Array,
     state = LikelihoodState(sites.noise_var, channel_state)
     score, curvature, _, state = evaluate_likelihood(problem, mean, variance, data, state)
     min_noise_var = _MIN_NOISE_SHARE * np.median(variance, 1, keepdims=True)
-    noise_var = np.maximum(state.slack, min_noise_var) if problem.learns_noise else data.min_noise_var
+    noise_var = np.maximum(state.excess_variance, min_noise_var) if problem.learns_noise else data.min_noise_var
 
     # A count of zero has a slope but no curvature, which no Gaussian site can express.
     if (count_variances := channel.compute_noise_variance((mean + score * variance) * data.unit)) is not None:

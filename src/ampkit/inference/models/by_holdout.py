@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ampkit.backend.arrays import create_probe_rng, select_rows, square_magnitude
+from ampkit.backend.arrays import ProbeStream, create_probe_rng, select_rows, square_magnitude
 from ampkit.backend.types import Array
 from ampkit.inference.convergence import Controls
 from ampkit.inference.models.averaging import average_outcomes, label_outcome
@@ -30,7 +30,7 @@ class HoldoutComparison:
         spec = system.spec
         source = system.problem.source
         held_out_count = min(int(_HELD_OUT_SHARE * source.shape[0]) + 2, _MAX_HELD_OUT_COUNT)
-        order = create_probe_rng(spec.seed, 0, 8).permutation(source.shape[0])
+        order = create_probe_rng(spec.seed, 0, ProbeStream.HOLDOUT).permutation(source.shape[0])
         self.held_out = order[:held_out_count]
         self.kept = np.sort(order[held_out_count:])
         kept_source = take_rows(source, self.kept)

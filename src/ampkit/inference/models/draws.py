@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ampkit.backend.arrays import create_probe_rng, draw_gaussian_noise, square_magnitude
+from ampkit.backend.arrays import ProbeStream, create_probe_rng, draw_gaussian_noise, square_magnitude
 from ampkit.backend.types import Array, NamedArrays
 from ampkit.inference.convergence import Controls
 from ampkit.inference.execution import PlanExecutor
@@ -66,7 +66,8 @@ class PosteriorSampler:
             if model not in conditioners:
                 conditioners[model] = _Conditioner(self.system, self._get_basis(model))
             with np.errstate(all="ignore"):
-                signals = self._draw_signal(index, conditioners[model], count, create_probe_rng(seed, index, 9))
+                rng = create_probe_rng(seed, index, ProbeStream.DRAWS)
+                signals = self._draw_signal(index, conditioners[model], count, rng)
             draws[:, index] = signals.reshape(count, *mean.shape[1:])
         draws = np.maximum(draws, 0) if self.system.is_nonnegative else draws
         return draws[:, 0] if self.is_single else draws

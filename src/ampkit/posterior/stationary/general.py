@@ -4,7 +4,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ampkit.backend.arrays import create_probe_rng, draw_gaussian_noise, square_magnitude
+from ampkit.backend.arrays import ProbeStream, create_probe_rng, draw_gaussian_noise, square_magnitude
 from ampkit.backend.types import Array
 from ampkit.operators.base import Composition, Operator
 from ampkit.operators.weighted import RowWeighted
@@ -66,7 +66,7 @@ class IterativeStationaryPosterior(StationaryPosterior):
             posterior = IterativePosterior(weighted, grid.field, tolerance=_SOLVE_TOLERANCE)
 
         # Every call draws the same probes, so that `start` applies to them.
-        rng = create_probe_rng(self.seed, 7)
+        rng = create_probe_rng(self.seed, ProbeStream.PROCESS)
         std = np.sqrt(spectrum)
         probes = draw_gaussian_noise(rng, (self.start_count - 1, grid.size), grid.field)
         noise = noise_var**0.5 * draw_gaussian_noise(rng, (len(probes), y.shape[1]), grid.field)
