@@ -7,6 +7,7 @@ import numpy as np
 from scipy import fft, sparse
 from scipy.special import expit
 
+from ampkit.backend.arrays import TINY_DOUBLE
 from ampkit.backend.types import Array
 from ampkit.posterior.stationary import FourierGrid, Moments
 
@@ -20,6 +21,8 @@ _LINE_TEST_STEP = 3  # Before this step, the background's own error would pass f
 _LINE_REVIEW_STEP = 7  # From this step, lines are removed if the evidence was higher without them.
 _TAIL_INDICES = np.array([2.4, 4, 8, 16])  # The alternatives of the test for lines. A lower index is a heavier tail.
 _LINE_TEST_MARGIN = 2.0  # Nats. Few measurements cannot show many lines until these are fitted, so a tie admits them.
+_FLOOR_QUANTILE = 0.2
+_MAX_CHANCE_RATIO = 6.0  # Of a line that was fitted to white noise, to the background.
 _PSEUDO_COUNT_RATIO = 0.125  # To the tail index. Less gives sharper lines, and overfits them.
 
 
@@ -98,7 +101,7 @@ class SpectrumModel:
             weights = self.grid.smooth(leverages[rows])
             ratios = (powers / variances[rows] + count) / (weights + count)
             if np.isnan(log_evidence).all():  # Nothing can review the lines, so each must be significant by itself.
-                significance = powers / (variances[rows] * weights + 1e-300)
+                significance = powers / (variances[rows] * weights + TINY_DOUBLE)
                 ratios = 1 + (ratios - 1) * expit(significance - 2 * np.log(self.grid.size))
             variances[rows] *= ratios
             # Laplace's approximation. Smoothing leaves 3/8 of the frequencies along each axis independent.
@@ -114,9 +117,14 @@ class SpectrumModel:
             step_count=spectrum.step_count + 1,
         )
 
-    def compute_floor(self, spectrum: Spectrum) -> Array:
-        """Return the lowest level of each background, as a column."""
-        return np.asarray(np.exp(spectrum.knot_values.min(1, keepdims=True)))
+    def flatten_floor(self, spectrum: Spectrum) -> tuple[Array, Array]:
+        """Return the variances without the chance lines of their white floor, and a column of that floor's level."""
+        background = np.exp(self._interpolate(spectrum.knot_values))
+        floor = np.quantile(background, _FLOOR_QUANTILE, 1, keepdims=True)
+        is_floor = (background < 2 * floor) & (spectrum.variances < _MAX_CHANCE_RATIO * background)
+        # The background is the harmonic mean of the variances, and the floor keeps their power.
+        growth = (is_floor * spectrum.variances).sum(1) / ((is_floor * background).sum(1) + TINY_DOUBLE)
+        return np.where(is_floor, growth[:, None] * background, spectrum.variances), growth[:, None] * floor
 
     def summarize(self, spectrum: Spectrum) -> tuple[Array, Array, Array]:
         """Return the p, knee and √c of the c (1 + (k / knee)²)^(-p/2) that is nearest to each background."""
@@ -124,7 +132,7 @@ class SpectrumModel:
         shapes = -np.log1p((self._knot_frequencies / knees[:, None]) ** 2) / 2
         centered = shapes - shapes.mean(1, keepdims=True)
         products = spectrum.knot_values @ centered.T
-        exponents = products / (np.vecdot(centered, centered) + 1e-300)
+        exponents = products / (np.vecdot(centered, centered) + TINY_DOUBLE)
         best = (products * exponents).argmax(1)
         exponent = exponents[np.arange(len(best)), best]
         return exponent, knees[best], np.exp((spectrum.knot_values.mean(1) - exponent * shapes.mean(1)[best]) / 2)
@@ -142,8 +150,8 @@ def _test_lines(grid: FourierGrid, moments: Moments) -> Array:
 
     Without lines, energy over leverage has an exponential distribution. With them it has a Lomax distribution.
     """
-    growth = moments.energies.sum(1, keepdims=True) / (moments.leverages.sum(1, keepdims=True) + 1e-300)
-    ratios = moments.energies / (growth * moments.leverages + 1e-300)
+    growth = moments.energies.sum(1, keepdims=True) / (moments.leverages.sum(1, keepdims=True) + TINY_DOUBLE)
+    ratios = moments.energies / (growth * moments.leverages + TINY_DOUBLE)
     indices = _TAIL_INDICES[:, None, None]
     gains = np.log(indices / (indices - 1)) - (indices + 1) * np.log1p(ratios / (indices - 1)) + ratios
     log_evidence = grid.half * np.vecdot(gains, moments.leverages)

@@ -69,7 +69,7 @@ class ProcessSolver(Solver[ProcessState]):
         if normalization.is_centered:
             y = y + y.mean(1, keepdims=True) * normalization.mean_weight / (1 - normalization.mean_weight)
         power = self._compute_variation(y, data)
-        # Confounded white power starts in the spectrum, and `_compute_noise_level` attributes it.
+        # Confounded white power starts in the spectrum, and `_attribute_floor` attributes it.
         is_identifiable = self.problem.channel is None and not self._confounding_power
         noise_share = _INITIAL_NOISE_SHARE if is_identifiable else _MIN_INITIAL_NOISE_SHARE
         noise_var = np.maximum(data.min_noise_var, self.problem.learns_noise * noise_share * power)
@@ -94,22 +94,23 @@ class ProcessSolver(Solver[ProcessState]):
         signal_error = compute_row_mean(np.maximum(1 / moments.inverse_diagonal - sites.variances, 0))
         predicted = signal_error + sites.noise_var
         chi_square = compute_row_mean(square_magnitude(moments.weights) / moments.inverse_diagonal)
-        noise_var = sites.noise_var + self._confounding_power * self._compute_noise_level(spectrum, sites, data)
+        noise_var = sites.noise_var + self._attribute_floor(spectrum, sites, data)[1]
         fit = Fit(noise_var, chi_square * predicted, predicted, signal_error, channel_state=sites.channel_state)
         evidence = Evidence(moments.mean.astype(self.problem.spec.dtype), 1 / compute_row_mean(moments.variance))
         return evidence, fit, ProcessState(spectrum, sites, moments)
 
-    def _compute_noise_level(self, spectrum: Spectrum, sites: Sites, data: Observations) -> Array:
-        """Return the white level of each spectrum that is attributed to noise, where the data cannot tell them apart.
+    def _attribute_floor(self, spectrum: Spectrum, sites: Sites, data: Observations) -> tuple[Array, Array]:
+        """Return the spectrum without the white part that is attributed to noise, and the variance of that noise.
 
-        The share of noise is the share of the entries that is measured. So a full recording is denoised, and the error
-        bar of a missing sample covers most of what would have been recorded there.
+        Where the data cannot tell the two apart, the share of noise is the share of the entries that is measured. So a
+        full recording is denoised, and among few samples an error bar covers what the sensor would have read.
         """
         if not (self._confounding_power and self.problem.learns_noise):
-            return np.zeros_like(sites.noise_var)
-        floor = self.model.compute_floor(spectrum)
+            return spectrum.variances, np.zeros_like(sites.noise_var)
+        variances, floor = self.model.flatten_floor(spectrum)
         limit = _MAX_CONFOUNDED_NOISE_SHARE * self._compute_variation(sites.values, data) / self._confounding_power
-        return np.minimum(self.problem.spec.rate * floor, limit)
+        level = np.minimum(self.problem.spec.rate * floor, limit)
+        return np.maximum(variances - level, 0.01 * variances), self._confounding_power * level
 
     def apply_signal_step[S](
         self, evidence: Evidence, data: Observations, state: ProcessState, step_state: S
@@ -118,9 +119,8 @@ class ProcessSolver(Solver[ProcessState]):
 
     def finalize(self, estimate: Estimate, data: Observations, state: ProcessState, step_state: object) -> Estimate:
         spectrum, sites, moments = state
-        level = self._compute_noise_level(spectrum, sites, data)
-        variances = np.maximum(spectrum.variances - level, 1e-3 * spectrum.variances)
-        noise_vars = sites.variances + self._confounding_power * level
+        variances, floor_noise_var = self._attribute_floor(spectrum, sites, data)
+        noise_vars = sites.variances + floor_noise_var
         final = self.posterior.condition(sites.values, variances, noise_vars, moments.solutions, is_final=True)
         # Each fitted parameter makes the fit look better than it is, and adds error of its own.
         inflation = 1 + 2 * spectrum.parameter_count[:, None] / sites.values.shape[1]

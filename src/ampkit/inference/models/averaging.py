@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ampkit.backend.arrays import compute_row_mean, select_rows, square_magnitude
+from ampkit.backend.arrays import TINY_DOUBLE, compute_row_mean, select_rows, square_magnitude
 from ampkit.backend.types import Array
 from ampkit.inference.models.candidates import Model
 from ampkit.inference.outcome import Outcome, merge_outcomes
@@ -65,7 +65,7 @@ def average_outcomes(outcomes: Sequence[Outcome], weights: Array, *, are_exclusi
     if are_exclusive:
         variance += disagreement
     else:
-        share = compute_row_mean(disagreement) / (compute_row_mean(variance) + 1e-300)
+        share = compute_row_mean(disagreement) / (compute_row_mean(variance) + TINY_DOUBLE)
         variance *= np.maximum(1 - share, share)
     probability = average([part.learned["sparse_probability"][:, None] for part in outcomes])[:, 0]
     return result._replace(mean=mean, variance=variance, learned=result.learned | {"sparse_probability": probability})

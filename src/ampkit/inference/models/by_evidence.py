@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import softmax
 
-from ampkit.backend.arrays import compute_row_mean, compute_row_power, select_rows, square_magnitude
+from ampkit.backend.arrays import TINY_DOUBLE, compute_row_mean, compute_row_power, select_rows, square_magnitude
 from ampkit.backend.types import Array
 from ampkit.inference.convergence import Controls
 from ampkit.inference.models.averaging import average_outcomes, label_outcome
@@ -115,7 +115,7 @@ class EvidenceComparison:
             # is raised to the process's, and to the disagreement with it.
             variance = labeled.variance
             for floor in (process.variance, square_magnitude(labeled.mean - process.mean)):
-                shortfall = 1 - compute_row_mean(variance) / (compute_row_mean(floor) + 1e-300)
+                shortfall = 1 - compute_row_mean(variance) / (compute_row_mean(floor) + TINY_DOUBLE)
                 variance = variance + np.maximum(shortfall, 0) * floor
             labeled = labeled._replace(variance=variance)
         return _Scored(labeled, np.where(is_usable, log_evidence, -np.inf))

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ampkit.backend.arrays import ProbeStream, create_probe_rng, draw_gaussian_noise, square_magnitude
+from ampkit.backend.arrays import TINY_DOUBLE, ProbeStream, create_probe_rng, draw_gaussian_noise, square_magnitude
 from ampkit.backend.types import Array, NamedArrays
 from ampkit.inference.convergence import Controls
 from ampkit.inference.execution import PlanExecutor
@@ -131,7 +131,7 @@ class PosteriorSampler:
             error = max(error - square_magnitude(draws - mean).mean(), 0) * (fields["status"] != Status.CONVERGED)
             mean = draws
         # One factor for all entries keeps the correlations, and adds the error that other models contribute.
-        factor = np.sqrt(error / (square_magnitude(errors).mean() + 1e-300))
+        factor = np.sqrt(error / (square_magnitude(errors).mean() + TINY_DOUBLE))
         return np.asarray(unit * (mean + factor * errors[:count]))
 
     def _draw_offsets(self, variance: Array, errors: Array, rng: np.random.Generator) -> Array:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import get_lapack_funcs
 
-from ampkit.backend.arrays import compute_row_power, concatenate_rows, select_rows, square_magnitude
+from ampkit.backend.arrays import TINY_DOUBLE, compute_row_power, concatenate_rows, select_rows, square_magnitude
 from ampkit.backend.types import Array
 from ampkit.operators.base import Operator
 from ampkit.posterior.base import MIN_RELATIVE_NOISE
@@ -78,7 +78,7 @@ class StationaryPosterior(ABC):
         """
         y, offset = self.remove_offset(y.astype(self.grid.field))
         # The variance of the mean covers the error of `offset`, and no more, as a larger one costs precision.
-        offset_error = compute_row_power(y) * y.shape[1] / (self._constant_energy + 1e-300)
+        offset_error = compute_row_power(y) * y.shape[1] / (self._constant_energy + TINY_DOUBLE)
         level_variance = spectrum[:, 0] / self.grid.size + np.minimum(offset_error, square_magnitude(offset))[:, 0]
         spectrum = spectrum.copy()
         if self._measures_constant:

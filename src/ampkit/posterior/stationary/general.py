@@ -4,7 +4,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ampkit.backend.arrays import ProbeStream, create_probe_rng, draw_gaussian_noise, square_magnitude
+from ampkit.backend.arrays import TINY_DOUBLE, ProbeStream, create_probe_rng, draw_gaussian_noise, square_magnitude
 from ampkit.backend.types import Array
 from ampkit.operators.base import Composition, Operator
 from ampkit.operators.weighted import RowWeighted
@@ -106,5 +106,5 @@ def _estimate_variance(squared_errors: Array) -> Array:
     level = squared_errors.mean()
     first, second = (half.mean(0) - level for half in np.split(squared_errors, 2))
     deviation = (first + second) / 2
-    reliability = np.clip(first @ second / (deviation @ deviation + 1e-300), 0, 1)
+    reliability = np.clip(first @ second / (deviation @ deviation + TINY_DOUBLE), 0, 1)
     return np.asarray(level + reliability * deviation)
