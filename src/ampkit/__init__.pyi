@@ -1,6 +1,7 @@
 from . import channels, denoisers, imaging, io, operators, plots, priors, sklearn, theory, units
 from .priors.learning import learn_prior
 from .priors.loading import load_prior
+from .recordings import repair_recording
 from .recovery import recover
 from .result import Result, Status
 from .streaming import recover_file
@@ -22,6 +23,7 @@ __all__ = [
     "priors",
     "recover",
     "recover_file",
+    "repair_recording",
     "sklearn",
     "theory",
     "units",

@@ -103,3 +103,21 @@ def test_channels_work_with_learned_priors_and_denoisers(channel, kind, limit, p
 def test_channel_rejects_impossible_measurements(channel, value):
     with pytest.raises(ValueError, match="cannot produce"):
         ampkit.recover(np.full(3, value), np.eye(3), channel=channel)
+
+
+def test_clipping_posterior_matches_truncated_normal():
+    y = np.array([[-1.0, 0.3, 2.0, 2.0, np.float32(2 - 1e-7)]])
+    mean = np.array([[0.5, 0.0, 1.0, -20.0, 9.0]])
+    variance = np.full(y.shape, 0.25)
+    actual_mean, actual_variance = channels.Clipping(-1, 2).posterior(y, mean, variance, None)
+    assert (actual_mean[0, 1], actual_variance[0, 1]) == (0.3, 0)
+    for index, bounds in ((0, (-np.inf, -1)), (2, (2, np.inf)), (3, (2, np.inf)), (4, (2, np.inf))):
+        expected = stats.truncnorm(*(np.array(bounds) - mean[0, index]) / 0.5, mean[0, index], 0.5)
+        assert actual_mean[0, index] == pytest.approx(expected.mean(), rel=1e-4)
+        assert actual_variance[0, index] == pytest.approx(expected.var(), rel=1e-3)
+
+
+@pytest.mark.parametrize("limits", [(1, 1), (2, -2), (np.nan, 1), (np.inf, np.inf)])
+def test_clipping_rejects_invalid_limits(limits):
+    with pytest.raises(ValueError, match="low"):
+        channels.Clipping(*limits)
