@@ -109,7 +109,8 @@ class _Track(NamedTuple):
         taper = np.sin(np.pi * (damaged + 0.5) / len(is_known)) ** 2
         diagnostics = result.iterations, result.misfit, result.noise_var
         std = np.sqrt(result.variance[damaged], dtype=float)
-        return _Window(span.start + damaged, taper, result.mean[damaged], std, result.status, diagnostics)
+        weights = taper / (std + TINY_DOUBLE)  # A window that straddles a change of spectrum counts for less.
+        return _Window(span.start + damaged, weights, result.mean[damaged], std, result.status, diagnostics)
 
     def merge_windows(self, windows: list[_Window], noise_var: float) -> NamedArrays:
         """Cross-fade `windows`. Their errors are taken as fully correlated, since they share their samples."""

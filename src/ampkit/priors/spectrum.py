@@ -35,11 +35,16 @@ class Spectrum(NamedTuple):
     cost: Array  # (batch,): the nats by which the fit overstates the log evidence.
     parameter_count: Array  # (batch,): the background's effective number of real parameters.
     background_evidence: Array  # (batch,): the log evidence before the test for lines.
+    best_evidence: Array  # (batch,): the highest log evidence so far.
     step_count: int = 0
+
+    def compute_log_evidence(self, moments: Moments) -> Array:
+        """Each iteration bounds it from below. The bound can fall again, as lines sharpen past any gain."""
+        return np.asarray(np.maximum(self.best_evidence, moments.log_evidence - self.cost))
 
     def find_lines(self, moments: Moments) -> Array:
         """Return whether each spectrum has lines that raise the evidence, as far as `moments` give that."""
-        gain = moments.log_evidence - self.cost - self.background_evidence
+        gain = self.compute_log_evidence(moments) - self.background_evidence
         return np.asarray(np.isfinite(self.pseudo_count[:, 0]) & ~(gain < _LINE_TEST_MARGIN))
 
 
@@ -74,16 +79,17 @@ class SpectrumModel:
         scale = power / shape.mean()
         zeros = np.zeros(len(power))
         pseudo_count = np.full(power.shape, np.inf)
-        return Spectrum(scale * shape, np.log(scale) + self._power_law, pseudo_count, zeros, zeros, zeros)
+        knot_values = np.log(scale) + self._power_law
+        return Spectrum(scale * shape, knot_values, pseudo_count, zeros, zeros, zeros, zeros - np.inf)
 
     def refit(self, spectrum: Spectrum, moments: Moments) -> Spectrum:
         """Return the next spectrum, from the `moments` that `spectrum` gave."""
         energies = moments.energies
         leverages = moments.leverages
-        log_evidence = moments.log_evidence - spectrum.cost
+        log_evidence = spectrum.compute_log_evidence(moments)
         if spectrum.step_count == _LINE_TEST_STEP:
             spectrum = spectrum._replace(pseudo_count=_test_lines(self.grid, moments), background_evidence=log_evidence)
-        is_rejected = (spectrum.step_count >= _LINE_REVIEW_STEP) & (log_evidence < spectrum.background_evidence)
+        is_rejected = (spectrum.step_count >= _LINE_REVIEW_STEP) & (log_evidence <= spectrum.background_evidence)
         pseudo_count = np.where(is_rejected[:, None], np.inf, spectrum.pseudo_count)
 
         information = self._accumulate(leverages) + 1e-12
@@ -114,6 +120,7 @@ class SpectrumModel:
             pseudo_count=pseudo_count,
             cost=cost,
             parameter_count=parameter_count,
+            best_evidence=log_evidence,
             step_count=spectrum.step_count + 1,
         )
 

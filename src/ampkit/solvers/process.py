@@ -28,7 +28,7 @@ from ampkit.steps import MIN_POWER, Estimate, Evidence, InitialEstimate
 # Of the variance of the measurements. From a low start, a rising spectrum can take the place of the noise.
 _INITIAL_NOISE_SHARE = 0.2
 _MIN_INITIAL_NOISE_SHARE = 1e-2
-_MAX_CONFOUNDED_NOISE_SHARE = 0.1  # Likewise. A higher white level is taken to be the signal's.
+_MAX_CONFOUNDED_NOISE_SHARE = 0.1  # Likewise. A white level above this and the rest of the spectrum is signal.
 _GAIN_PROBE_ENTRIES = 1 << 13
 
 
@@ -109,6 +109,7 @@ class ProcessSolver(Solver[ProcessState]):
             return spectrum.variances, np.zeros_like(sites.noise_var)
         variances, floor = self.model.flatten_floor(spectrum)
         limit = _MAX_CONFOUNDED_NOISE_SHARE * self._compute_variation(sites.values, data) / self._confounding_power
+        limit = np.maximum(limit, variances.mean(1, keepdims=True) - floor)
         level = np.minimum(self.problem.spec.rate * floor, limit)
         return np.maximum(variances - level, 0.01 * variances), self._confounding_power * level
 
@@ -138,7 +139,7 @@ class ProcessSolver(Solver[ProcessState]):
             "spectrum_exponent": exponent,
             "spectrum_knee": knee,
             "spectrum_std": std * unit[:, 0],
-            "log_evidence": moments.log_evidence - spectrum.cost - jacobian,
+            "log_evidence": spectrum.compute_log_evidence(moments) - jacobian,
         }
         if self.problem.channel is not None:
             learned["site_values"] = sites.values * data.unit

@@ -17,6 +17,7 @@ from ampkit.solvers.likelihood import LikelihoodState, evaluate_likelihood
 from ampkit.solvers.problem import Problem
 
 _STEP_SIZE = 0.7  # Less is steadier and slower.
+_MAX_NOISE_GROWTH = 10.0  # In one iteration. The spectrum grows too, to explain the same misfit.
 _MIN_INFORMATION = 1e-3  # The smallest share of its prediction's variance that a site removes.
 _MIN_NOISE_SHARE = 0.02  # Of a prediction's variance. With fewer rows than columns, learned noise would fall to zero.
 # Of the variance of A x. A stationary process predicts an edge or a peak poorly, and would take it for outliers.
@@ -53,6 +54,7 @@ def update_sites(problem: Problem, sites: Sites, moments: Moments, data: Observa
         # MacKay's update. It is exact where noise dominates, and is over-relaxed as far as it does not.
         trace = compute_row_mean(moments.inverse_diagonal)
         growth = (compute_row_power(moments.weights) / trace) ** (2 - trace * sites.noise_var)
+        growth = np.minimum(growth, _MAX_NOISE_GROWTH)
         noise_var = np.maximum(problem.learns_noise * growth * sites.noise_var, min_noise_var)
         return sites._replace(variances=noise_var, noise_var=noise_var)
     mean = sites.values - moments.weights / moments.inverse_diagonal

@@ -138,14 +138,28 @@ def test_row_scales_do_not_change_model(rng):
     assert set(result.learned["model"]) == {"gaussian process"}
 
 
-def test_gap_in_tones_is_filled_and_keeps_variance(rng):
+def recover_gap_in_tones(first, last, rng):
+    """Return the squared errors, the variances, and the mask of the measured samples."""
     times = np.arange(400)
-    x, is_measured = np.cos(0.3 * times + 1) + 0.7 * np.cos(0.9 * times + 2), (times < 140) | (times > 220)
+    x = np.cos(0.3 * times + 1) + 0.7 * np.cos(0.9 * times + 2)
+    is_measured = (times < first) | (times > last)
     y = x[is_measured] + 0.02 * rng.standard_normal(is_measured.sum())
     result = ampkit.recover(y, operators.Mask(400, times[is_measured]))
-    assert np.mean((result.mean - x)[~is_measured] ** 2) < 0.2 * x.var()
-    assert 0.1 < compute_error_ratio(result, x) < 3
-    assert result.variance[~is_measured].mean() > 10 * result.variance[is_measured].mean()
+    return (result.mean - x) ** 2, result.variance, is_measured
+
+
+def test_short_gap_in_tones_is_filled_to_noise_level(rng):
+    errors, variance, is_measured = recover_gap_in_tones(140, 220, rng)
+    assert errors[~is_measured].mean() < 0.02**2
+    assert 0.1 < errors.mean() / variance.mean() < 3
+    assert 0.1 < errors[~is_measured].mean() / variance[~is_measured].mean() < 3
+
+
+def test_long_gap_in_tones_is_filled_and_keeps_variance(rng):
+    errors, variance, is_measured = recover_gap_in_tones(80, 320, rng)
+    assert errors[~is_measured].mean() < 0.1
+    assert 0.1 < errors.mean() / variance.mean() < 3
+    assert variance[~is_measured].mean() > 10 * variance[is_measured].mean()
 
 
 def test_large_process_is_calibrated_with_noiseless_conjugate_pairs(photo, rng):

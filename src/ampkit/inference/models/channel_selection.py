@@ -145,5 +145,7 @@ class ChannelModelSelector:
     def _replaces_first(self, outcome: Outcome, first: Outcome) -> Array:
         """The first run saw the channel itself. It stays where it is reliable, and no other model does better."""
         is_better = (outcome.variance.mean(1) < first.variance.mean(1)) & (outcome.learned["sparse_probability"] < 0.5)
+        # Samples cannot show that entries are sparse, so the first run's variance is no reason to keep it.
+        is_process = self.system.problem.selects_entries & (outcome.learned["model"] == Model.PROCESS)
         is_unreliable = self.first.has_similar_columns | (first.status != STATUS_CODES[Status.CONVERGED])
-        return np.asarray(is_better | is_unreliable | self.system.problem.selects_entries)
+        return np.asarray(is_better | is_unreliable | is_process)
