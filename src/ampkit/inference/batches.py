@@ -9,7 +9,7 @@ import numpy as np
 
 from ampkit.backend import checks
 from ampkit.backend.arrays import get_float_dtype, is_single_precision
-from ampkit.backend.devices import HOST, select_device, to_numpy
+from ampkit.backend.devices import HOST, select_device
 from ampkit.backend.progress import show_progress
 from ampkit.backend.threads import get_thread_count, limit_blas_threads, lock_calls, parallel_map, split_range
 from ampkit.backend.types import Array, NamedArrays
@@ -19,8 +19,8 @@ from ampkit.inference.execution import PlanExecutor
 from ampkit.inference.models.candidates import Model
 from ampkit.inference.models.channel_selection import ChannelModelSelector
 from ampkit.inference.models.identifiability import enforce_saturation, flag_unmeasured_offset, solve_noiseless_signals
-from ampkit.inference.models.inclusion import compute_inclusion_probability
-from ampkit.inference.models.selection import ModelSelector, Selection, can_select_model
+from ampkit.inference.models.inclusion import run_with_inclusion
+from ampkit.inference.models.selection import ModelSelector, can_select_model
 from ampkit.inference.models.system import LinearSystem
 from ampkit.inference.outcome import HISTORY_KEYS, Outcome, pad_history
 from ampkit.inference.planning import SOLVER_CHOICES, select_plan, select_requested_plan
@@ -122,15 +122,10 @@ class Recovery:
 
     def _infer(self, y: Array, indices: Array, start: Array | None) -> tuple[Outcome, Array | None]:
         """Return a chunk's final outcome, and its inclusion probabilities if the prior has a spike."""
-        outcome = self.executor.run(y, indices, start, self.controls)
-        device = self.executor.select_device(self.controls)
-        with device.activate():  # It costs as much as an iteration.
-            last_step = device.move(outcome.last_step)
-            probability = to_numpy(
-                compute_inclusion_probability(self.problem, outcome._replace(last_step=last_step), indices)
-            )
-        if self.selector is not None:
-            outcome, probability = self.selector.refine(Selection(outcome, probability), y, indices, self.controls)
+        if self.selector is None:
+            outcome, probability = run_with_inclusion(self.executor, y, indices, start, self.controls)
+        else:
+            outcome, probability = self.selector.run(y, indices, start, self.controls)
         if self._is_automatic:
             outcome = solve_noiseless_signals(self.system, outcome, y)
         outcome = enforce_saturation(self.system, outcome, y)

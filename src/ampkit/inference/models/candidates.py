@@ -25,7 +25,7 @@ from ampkit.steps import SignalSpec
 type ProblemFactory = Callable[..., Problem]  # Takes `basis`, and optionally another operator as `A`.
 
 # A fit is clearly sparse below all of these. Lower values send more signals to the comparison, which costs time.
-_MAX_DENSITY = 0.4
+MAX_SPARSE_DENSITY = 0.4
 _SPARSE_FIT_THRESHOLDS = (0.01, 0.75), (0.25, 0.45)  # Either pair: unexplained power, and non-zeros per measurement.
 _NEGLIGIBLE_SHARE = 1e-4  # Above this unexplained share of the power, the support must also look random.
 _CLUSTER_P_VALUE = 1e-4
@@ -94,7 +94,7 @@ class Candidate:
         unexplained = compute_row_mean(outcome.variance)[:, 0] + noise_var / problem.part_count
         share = unexplained / outcome.power[:, 0]
         support_share = density / problem.spec.rate
-        is_clear = (outcome.status == STATUS_CODES[Status.CONVERGED]) & (density < _MAX_DENSITY)
+        is_clear = (outcome.status == STATUS_CODES[Status.CONVERGED]) & (density < MAX_SPARSE_DENSITY)
         is_clear &= np.any([(share < limit) & (support_share < size) for limit, size in _SPARSE_FIT_THRESHOLDS], 0)
         if problem.basis is None and (rows := is_clear & (share > _NEGLIGIBLE_SHARE)).any():
             is_clear[rows] = ~_has_clustered_support(outcome.mean[rows])

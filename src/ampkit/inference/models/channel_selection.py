@@ -14,8 +14,8 @@ from ampkit.inference.convergence import Controls
 from ampkit.inference.execution import PlanExecutor
 from ampkit.inference.models.averaging import label_outcome, rescale_outcome
 from ampkit.inference.models.candidates import Candidate, Model, Role, create_process_executor
-from ampkit.inference.models.inclusion import compute_inclusion_probability
-from ampkit.inference.models.selection import MIN_ROW_COUNT, ModelSelector, Selection
+from ampkit.inference.models.inclusion import Selection, run_with_inclusion
+from ampkit.inference.models.selection import MIN_ROW_COUNT, ModelSelector
 from ampkit.inference.models.system import LinearSystem, take_rows
 from ampkit.inference.outcome import STATUS_CODES, Outcome, replace_parts
 from ampkit.inference.validation import build_problem
@@ -78,8 +78,9 @@ class ChannelModelSelector:
         )
         return ModelSelector(LinearSystem(whitened), system.dtype)
 
-    def refine(self, first: Selection, y: Array, indices: Array, controls: Controls) -> Selection:
+    def run(self, y: Array, indices: Array, start: Array | None, controls: Controls) -> Selection:
         """Return the first model's result, with the signals that other models explain better replaced."""
+        first = run_with_inclusion(self.first.executor, y, indices, start, controls)
         result = label_outcome(first.outcome, self.first.model, first.outcome)
         probability = first.inclusion_probability
         unresolved = self.first.find_unresolved_rows(first.outcome, y, controls)
@@ -119,6 +120,8 @@ class ChannelModelSelector:
             # No sparse model describes lines in samples as well, least of all through sites that the process fitted.
             if self.system.problem.selects_entries and process.learned["has_lines"].item():
                 outcome = label_outcome(process, Model.PROCESS, template)
+                if self.system.is_nonnegative:
+                    outcome = outcome._replace(mean=np.maximum(outcome.mean, 0))
                 yield row, Selection(outcome, np.ones(outcome.mean.shape))
                 continue
             # The channel's own parameters are the process's.
@@ -130,9 +133,7 @@ class ChannelModelSelector:
         self, selector: ModelSelector, y: Array, indices: Array, controls: Controls, first: Outcome
     ) -> Selection:
         """Return the selection on the scaled measurements `y`, with the units and the noise level of `first`."""
-        outcome = selector.first.executor.run(y, indices, None, controls)
-        probability = compute_inclusion_probability(selector.first.problem, outcome, indices)
-        outcome, probability = selector.refine(Selection(outcome, probability), y, indices, controls)
+        outcome, probability = selector.run(y, indices, None, controls)
         ratio = outcome.unit / first.unit
         if self.first.analysis.hides_scale:
             ratio = np.sqrt(first.power / (compute_row_power(outcome.mean) + compute_row_mean(outcome.variance)))
@@ -145,7 +146,5 @@ class ChannelModelSelector:
     def _replaces_first(self, outcome: Outcome, first: Outcome) -> Array:
         """The first run saw the channel itself. It stays where it is reliable, and no other model does better."""
         is_better = (outcome.variance.mean(1) < first.variance.mean(1)) & (outcome.learned["sparse_probability"] < 0.5)
-        # Samples cannot show that entries are sparse, so the first run's variance is no reason to keep it.
-        is_process = self.system.problem.selects_entries & (outcome.learned["model"] == Model.PROCESS)
         is_unreliable = self.first.has_similar_columns | (first.status != STATUS_CODES[Status.CONVERGED])
-        return np.asarray(is_better | is_unreliable | is_process)
+        return np.asarray(is_better | is_unreliable)

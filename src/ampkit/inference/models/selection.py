@@ -3,7 +3,6 @@
 import threading
 from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 
@@ -14,14 +13,16 @@ from ampkit.inference.execution import PlanExecutor
 from ampkit.inference.models.averaging import label_outcome
 from ampkit.inference.models.by_evidence import EvidenceComparison
 from ampkit.inference.models.by_holdout import HoldoutComparison
-from ampkit.inference.models.candidates import Candidate, Role, create_process_executor
+from ampkit.inference.models.candidates import MAX_SPARSE_DENSITY, Candidate, Role, create_process_executor
+from ampkit.inference.models.inclusion import Selection, run_with_inclusion
 from ampkit.inference.models.system import LinearSystem
-from ampkit.inference.outcome import Outcome, replace_rows
+from ampkit.inference.outcome import replace_rows
 from ampkit.inference.validation import build_problem
 from ampkit.operators import Operator
 from ampkit.solvers.problem import Problem
 
 MIN_ROW_COUNT = 4  # Fewer measurements cannot fit the process's mean, scale and noise.
+_PREVIEW_ITERATION_COUNT = 10  # Enough for the learned density to show a dense signal.
 
 
 def can_select_model(system: LinearSystem) -> bool:
@@ -30,13 +31,8 @@ def can_select_model(system: LinearSystem) -> bool:
     return (problem.channel is None or problem.channel.shows_phase) and problem.source.shape[0] >= MIN_ROW_COUNT
 
 
-class Selection(NamedTuple):
-    outcome: Outcome
-    inclusion_probability: Array | None  # None unless the first model has a spike on the signal's entries.
-
-
 class ModelSelector:
-    """Prepared once, after which `refine` may be called from any thread. Other models are prepared on first use.
+    """Prepared once, after which `run` may be called from any thread. Other models are prepared on first use.
 
     Args:
         system: Its problem is the first model: sparse entries, or sparse coefficients in the user's basis.
@@ -46,6 +42,9 @@ class ModelSelector:
     def __init__(self, system: LinearSystem, y_dtype: np.dtype[np.generic]) -> None:
         self.system = system
         self.first = Candidate(system.problem, role=Role.SCORED if system.is_small else Role.FINAL)
+        # Behind a large blur each iteration needs conjugate gradients, and a dense signal takes every iteration.
+        is_costly = not system.is_small and self.first.is_coherent
+        self._preview = Candidate(system.problem, role=Role.TRIAL) if is_costly else None
         self._y_dtype = y_dtype
         self._lock = threading.Lock()
 
@@ -70,11 +69,29 @@ class ModelSelector:
         comparison = comparison_type(self.system, self.first, self._build_problem)
         return create_process_executor(self.system.problem), comparison
 
-    def refine(self, first: Selection, y: Array, indices: Array, controls: Controls) -> Selection:
+    def run(self, y: Array, indices: Array, start: Array | None, controls: Controls) -> Selection:
         """Return the first model's result, with the signals that other models explain as well replaced."""
+        if self._preview is None or start is not None or controls != Controls(device=controls.device):
+            return self._run_all_models(y, indices, start, controls)
+        preview_controls = replace(controls, max_iterations=_PREVIEW_ITERATION_COUNT)
+        preview = run_with_inclusion(self._preview.executor, y, indices, None, preview_controls)
+        dense_rows = np.flatnonzero((preview.outcome.learned["density"] > MAX_SPARSE_DENSITY) & y.any(1))
+        outcome, probability = self._compare(preview, dense_rows, y, indices, controls)
+        if len(rows := np.flatnonzero(outcome.learned["sparse_probability"] > 0)):
+            final = self._run_all_models(y[rows], indices[rows], None, controls)
+            outcome = replace_rows(outcome, rows, final.outcome)
+            if probability is not None:
+                probability[rows] = final.inclusion_probability
+        return Selection(outcome, probability)
+
+    def _run_all_models(self, y: Array, indices: Array, start: Array | None, controls: Controls) -> Selection:
+        first = run_with_inclusion(self.first.executor, y, indices, start, controls)
+        return self._compare(first, self.first.find_unresolved_rows(first.outcome, y, controls), y, indices, controls)
+
+    def _compare(self, first: Selection, rows: Array, y: Array, indices: Array, controls: Controls) -> Selection:
         outcome, probability = first
         result = label_outcome(outcome, self.first.model, outcome)
-        if len(rows := self.first.find_unresolved_rows(outcome, y, controls)):
+        if len(rows):
             with self._lock:
                 process_executor, comparison = self._rivals
             outcome, y, indices = select_rows((outcome, y, indices), rows)
