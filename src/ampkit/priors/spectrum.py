@@ -201,7 +201,7 @@ def _build_penalty(knot_shape: tuple[int, ...], spacing: float, power_law: Array
     for axis, count in enumerate(knot_shape):
         slopes = np.diff(np.eye(count), 1, 0) / (_SLOPE_STD * spacing**0.5)
         curvatures = np.diff(np.eye(count), 2, 0) / (_CURVATURE_STD * spacing**1.5)
-        factors = [np.eye(length) for length in knot_shape]
+        factors: list[Array] = [np.eye(length) for length in knot_shape]
         factors[axis] = slopes.T @ slopes + curvatures.T @ curvatures
         penalty += reduce(np.kron, factors)
     response = penalty @ power_law

@@ -66,7 +66,7 @@ class SampledPosterior(IterativeStationaryPosterior):
     def _condition(self, inputs: Inputs, is_final: bool) -> Moments:
         scaled = inputs._replace(y=inputs.y / self._gains, noise_vars=inputs.noise_vars / self._gain_powers)
         is_noisier = scaled.noise_vars[0] > 2 * scaled.noise_vars[0].min()
-        unknown_count = self.grid.size - np.count_nonzero(~is_noisier)
+        unknown_count = self.grid.size - int(np.count_nonzero(~is_noisier))
         row_count = len(self._indices)
         if self._has_few_rows or row_count <= min(MAX_FACTORIZED_SIDE, unknown_count):
             moments = self._factorize_covariance(scaled, is_final)
