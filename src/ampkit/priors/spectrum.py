@@ -17,6 +17,7 @@ _CURVATURE_STD = 0.5
 _SLOPE_STD = 5.0
 _EXPONENT_STD = 3.0
 _LEVEL_STD = 10.0
+_STIFFNESS_PSEUDO_COUNT = 1.0  # The weight of these values, which are refitted by one common factor.
 _LINE_TEST_STEP = 3  # Before this step, the background's own error would pass for lines.
 _LINE_REVIEW_STEP = 7  # From this step, lines are removed if the evidence was higher without them.
 _TAIL_INDICES = np.array([2.4, 4, 8, 16])  # The alternatives of the test for lines. A lower index is a heavier tail.
@@ -32,6 +33,7 @@ class Spectrum(NamedTuple):
     variances: Array  # (batch, grid size)
     knot_values: Array  # (batch, knots): the logarithm of the background.
     pseudo_count: Array  # (batch, 1): the background's weight at each frequency. It is infinite without lines.
+    stiffness: Array  # (batch,): a factor on the prior precision of `knot_values`.
     cost: Array  # (batch,): the nats by which the fit overstates the log evidence.
     parameter_count: Array  # (batch,): the background's effective number of real parameters.
     background_evidence: Array  # (batch,): the log evidence before the test for lines.
@@ -80,7 +82,7 @@ class SpectrumModel:
         zeros = np.zeros(len(power))
         pseudo_count = np.full(power.shape, np.inf)
         knot_values = np.log(scale) + self._power_law
-        return Spectrum(scale * shape, knot_values, pseudo_count, zeros, zeros, zeros, zeros - np.inf)
+        return Spectrum(scale * shape, knot_values, pseudo_count, zeros + 1, zeros, zeros, zeros, zeros - np.inf)
 
     def refit(self, spectrum: Spectrum, moments: Moments) -> Spectrum:
         """Return the next spectrum, from the `moments` that `spectrum` gave."""
@@ -94,11 +96,13 @@ class SpectrumModel:
 
         information = self._accumulate(leverages) + 1e-12
         targets = spectrum.knot_values + np.log((self._accumulate(energies) + 1e-12) / information)
-        hessians = self._penalty + information[:, :, None] * np.eye(len(self._penalty))
+        hessians = spectrum.stiffness[:, None, None] * self._penalty + information[:, :, None] * np.eye(len(self._penalty))
         covariances = np.linalg.inv(hessians)
         knot_values = np.matvec(covariances, information * targets)
         variances = np.exp(self._interpolate(knot_values))
         parameter_count = self.grid.half * np.einsum("bii,bi->b", covariances, information)
+        roughness = self.grid.half * np.vecdot(knot_values @ self._penalty, knot_values)
+        stiffness = (parameter_count + _STIFFNESS_PSEUDO_COUNT) / (roughness + _STIFFNESS_PSEUDO_COUNT)
         cost = parameter_count.copy()  # Akaike's criterion.
 
         if (rows := np.isfinite(pseudo_count[:, 0])).any():
@@ -118,6 +122,7 @@ class SpectrumModel:
             variances=variances,
             knot_values=knot_values,
             pseudo_count=pseudo_count,
+            stiffness=stiffness,
             cost=cost,
             parameter_count=parameter_count,
             best_evidence=log_evidence,

@@ -18,7 +18,8 @@ from ampkit.solvers.problem import Problem
 
 _STEP_SIZE = 0.7  # Less is steadier and slower.
 _MAX_NOISE_GROWTH = 10.0  # In one iteration. The spectrum grows too, to explain the same misfit.
-_MIN_INFORMATION = 1e-3  # The smallest share of its prediction's variance that a site removes.
+_MIN_INFORMATION = 1e-3  # A site that removes less of its prediction's variance is replaced by a placeholder.
+_PLACEHOLDER_VARIANCE = 1e7  # Relative to that variance. With less, a run of placeholders would pin the estimate.
 _MIN_NOISE_SHARE = 0.02  # Of a prediction's variance. With fewer rows than columns, learned noise would fall to zero.
 # Of the variance of A x. A stationary process predicts an edge or a peak poorly, and would take it for outliers.
 _OUTLIER_TOLERANCE = 0.05
@@ -44,22 +45,25 @@ def initialize_sites(problem: Problem, y: Array, power: Array, noise_var: Array,
         power = y.var(1, keepdims=True) + noise_var
     sites = sites._replace(channel_state=problem.channel.begin(data.channel_input))
     first = _match_moments(problem, sites, y, np.broadcast_to(power, y.shape), data)
-    return first._replace(noise_var=noise_var, channel_state=sites.channel_state)
+    return first._replace(channel_state=sites.channel_state)
 
 
 def update_sites(problem: Problem, sites: Sites, moments: Moments, data: Observations) -> Sites:
     """Return the next sites, from the posterior that `sites` gave."""
     min_noise_var = np.maximum(data.min_noise_var, moments.min_noise_var)
+    # MacKay's update. It is exact where noise dominates, and is over-relaxed as far as it does not.
+    trace = compute_row_mean(moments.inverse_diagonal)
+    growth = (compute_row_power(moments.weights) / trace) ** np.maximum(2 - trace * sites.noise_var, 1)
+    noise_var = problem.learns_noise * np.minimum(growth, _MAX_NOISE_GROWTH) * sites.noise_var
     if problem.channel is None:
-        # MacKay's update. It is exact where noise dominates, and is over-relaxed as far as it does not.
-        trace = compute_row_mean(moments.inverse_diagonal)
-        growth = (compute_row_power(moments.weights) / trace) ** (2 - trace * sites.noise_var)
-        growth = np.minimum(growth, _MAX_NOISE_GROWTH)
-        noise_var = np.maximum(problem.learns_noise * growth * sites.noise_var, min_noise_var)
+        noise_var = np.maximum(noise_var, min_noise_var)
         return sites._replace(variances=noise_var, noise_var=noise_var)
+
     mean = sites.values - moments.weights / moments.inverse_diagonal
     variance = np.maximum(1 / moments.inverse_diagonal - sites.variances, 1e-12 * sites.variances)
-    new = _match_moments(problem, sites, mean, variance, data)
+    noise_floor = problem.learns_noise * _MIN_NOISE_SHARE * np.median(variance, 1, keepdims=True)
+    noise_var = np.maximum(np.maximum(noise_var, noise_floor), data.min_noise_var)
+    new = _match_moments(problem, sites._replace(noise_var=noise_var), mean, variance, data)
     old_precisions = (1 - _STEP_SIZE) / sites.variances
     new_precisions = _STEP_SIZE / np.maximum(new.variances, min_noise_var)
     variances = 1 / (old_precisions + new_precisions)
@@ -77,8 +81,7 @@ def _match_moments(problem: Problem, sites: Sites, mean: Array, variance: Array,
         channel_state = channel_state._replace(tolerance=tolerance)
     state = LikelihoodState(sites.noise_var, channel_state)
     score, curvature, _, state = evaluate_likelihood(problem, mean, variance, data, state)
-    min_noise_var = _MIN_NOISE_SHARE * np.median(variance, 1, keepdims=True)
-    noise_var = np.maximum(state.excess_variance, min_noise_var) if problem.learns_noise else data.min_noise_var
+    noise_var = sites.noise_var
 
     # A count of zero has a slope but no curvature, which no Gaussian site can express.
     if (count_variances := channel.compute_noise_variance((mean + score * variance) * data.unit)) is not None:
@@ -88,13 +91,15 @@ def _match_moments(problem: Problem, sites: Sites, mean: Array, variance: Array,
     elif isinstance(channel, Outliers):  # The site of a doubtful one would have a value far from any measurement.
         measured = data.channel_input.view(mean.dtype) / data.unit
         is_informative = abs(score) * (variance + sites.noise_var) >= abs(measured - mean) / 2
-        values = np.where(is_informative, measured, mean)
-        variances = np.where(is_informative, np.maximum(noise_var, min_noise_var), variance / _MIN_INFORMATION)
+        values = measured
+        variances = np.maximum(noise_var, _MIN_NOISE_SHARE * np.median(variance, 1, keepdims=True))
     else:
         information = np.clip(curvature * variance, _MIN_INFORMATION, 1 - 1e-8)
         is_informative = information > _MIN_INFORMATION
         values = mean + score * variance / information
         variances = variance * (1 - information) / information
+    values = np.where(is_informative, values, mean)
+    variances = np.where(is_informative, variances, _PLACEHOLDER_VARIANCE * variance)
     return Sites(values, variances, is_informative, noise_var, state.channel_state)
 
 

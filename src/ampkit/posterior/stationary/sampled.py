@@ -18,6 +18,7 @@ from ampkit.posterior.stationary.general import IterativeStationaryPosterior
 from ampkit.posterior.stationary.grid import FourierGrid
 
 MAX_FACTORIZED_SIDE = 1600  # Past this, conjugate gradients are used.
+_MAX_SHARED_NOISE_RATIO = 5.0  # Samples within this factor of the least noise are given their mean noise variance.
 _PROBED_ENTRY_COUNT = 16  # Missing entries from whose variances the mean variance is estimated.
 _BLOCK_ENTRIES = 1 << 22  # Of the covariances between missing and observed entries.
 
@@ -65,7 +66,7 @@ class SampledPosterior(IterativeStationaryPosterior):
 
     def _condition(self, inputs: Inputs, is_final: bool) -> Moments:
         scaled = inputs._replace(y=inputs.y / self._gains, noise_vars=inputs.noise_vars / self._gain_powers)
-        is_noisier = scaled.noise_vars[0] > 2 * scaled.noise_vars[0].min()
+        is_noisier = scaled.noise_vars[0] > _MAX_SHARED_NOISE_RATIO * scaled.noise_vars[0].min()
         unknown_count = self.grid.size - int(np.count_nonzero(~is_noisier))
         row_count = len(self._indices)
         if self._has_few_rows or row_count <= min(MAX_FACTORIZED_SIDE, unknown_count):
