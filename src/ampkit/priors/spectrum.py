@@ -7,19 +7,20 @@ import numpy as np
 from scipy import fft, sparse
 from scipy.special import expit
 
-from ampkit.backend.arrays import TINY_DOUBLE
+from ampkit.backend.arrays import TINY_DOUBLE, select_rows
 from ampkit.backend.types import Array
 from ampkit.posterior.stationary import FourierGrid, Moments
 
 _KNOT_SPACING = 0.6  # In the natural logarithm of the frequency.
 # Prior standard deviations of the logarithm of the background. The first two are over a unit of log frequency.
+# Each signal refits one common factor of them.
 _CURVATURE_STD = 0.5
 _SLOPE_STD = 5.0
 _EXPONENT_STD = 3.0
 _LEVEL_STD = 10.0
-_STIFFNESS_PSEUDO_COUNT = 1.0  # The weight of these values, which are refitted by one common factor.
-_LINE_TEST_STEP = 3  # Before this step, the background's own error would pass for lines.
-_LINE_REVIEW_STEP = 7  # From this step, lines are removed if the evidence was higher without them.
+_MOMENTUM = 0.75
+_LINE_TEST_STEP = 4  # Before this step, the background's own error would pass for lines.
+_LINE_REVIEW_STEP = 8  # At this step, lines are removed if the evidence was higher without them.
 _TAIL_INDICES = np.array([2.4, 4, 8, 16])  # The alternatives of the test for lines. A lower index is a heavier tail.
 _LINE_TEST_MARGIN = 2.0  # Nats. Few measurements cannot show many lines until these are fitted, so a tie admits them.
 _FLOOR_QUANTILE = 0.2
@@ -27,15 +28,22 @@ _MAX_CHANCE_RATIO = 6.0  # Of a line that was fitted to white noise, to the back
 _PSEUDO_COUNT_RATIO = 0.125  # To the tail index. Less gives sharper lines, and overfits them.
 
 
+class Background(NamedTuple):
+    """One row per signal."""
+
+    knot_values: Array  # (batch, knots): its logarithm.
+    last_step: Array  # (batch, knots): their last change.
+    stiffness: Array  # (batch,): a factor on their prior precision.
+    parameter_count: Array  # (batch,): their effective number, counted as real parameters.
+
+
 class Spectrum(NamedTuple):
     """One row per signal."""
 
     variances: Array  # (batch, grid size)
-    knot_values: Array  # (batch, knots): the logarithm of the background.
+    background: Background
     pseudo_count: Array  # (batch, 1): the background's weight at each frequency. It is infinite without lines.
-    stiffness: Array  # (batch,): a factor on the prior precision of `knot_values`.
     cost: Array  # (batch,): the nats by which the fit overstates the log evidence.
-    parameter_count: Array  # (batch,): the background's effective number of real parameters.
     background_evidence: Array  # (batch,): the log evidence before the test for lines.
     best_evidence: Array  # (batch,): the highest log evidence so far.
     step_count: int = 0
@@ -80,58 +88,68 @@ class SpectrumModel:
         shape = np.exp(self._interpolate(self._power_law[None]))
         scale = power / shape.mean()
         zeros = np.zeros(len(power))
-        pseudo_count = np.full(power.shape, np.inf)
         knot_values = np.log(scale) + self._power_law
-        return Spectrum(scale * shape, knot_values, pseudo_count, zeros + 1, zeros, zeros, zeros, zeros - np.inf)
+        background = Background(knot_values, np.zeros_like(knot_values), zeros + 1, zeros)
+        return Spectrum(scale * shape, background, np.full(power.shape, np.inf), zeros, zeros, zeros - np.inf)
 
     def refit(self, spectrum: Spectrum, moments: Moments) -> Spectrum:
         """Return the next spectrum, from the `moments` that `spectrum` gave."""
-        energies = moments.energies
-        leverages = moments.leverages
         log_evidence = spectrum.compute_log_evidence(moments)
+        pseudo_count = spectrum.pseudo_count
+        background_evidence = spectrum.background_evidence
         if spectrum.step_count == _LINE_TEST_STEP:
-            spectrum = spectrum._replace(pseudo_count=_test_lines(self.grid, moments), background_evidence=log_evidence)
-        is_rejected = (spectrum.step_count >= _LINE_REVIEW_STEP) & (log_evidence <= spectrum.background_evidence)
-        pseudo_count = np.where(is_rejected[:, None], np.inf, spectrum.pseudo_count)
+            pseudo_count = _test_lines(self.grid, moments)
+            background_evidence = log_evidence
+        elif spectrum.step_count == _LINE_REVIEW_STEP:
+            pseudo_count = np.where((log_evidence <= background_evidence)[:, None], np.inf, pseudo_count)
 
-        information = self._accumulate(leverages) + 1e-12
-        targets = spectrum.knot_values + np.log((self._accumulate(energies) + 1e-12) / information)
-        hessians = spectrum.stiffness[:, None, None] * self._penalty + information[:, :, None] * np.eye(len(self._penalty))
-        covariances = np.linalg.inv(hessians)
-        knot_values = np.matvec(covariances, information * targets)
-        variances = np.exp(self._interpolate(knot_values))
+        background = self._refit_background(spectrum.background, moments)
+        variances = np.exp(self._interpolate(background.knot_values))
+        cost = background.parameter_count.copy()  # Akaike's criterion.
+        if (rows := np.isfinite(pseudo_count[:, 0])).any():
+            powers = moments.energies[rows] * spectrum.variances[rows]
+            can_review = bool(np.isfinite(log_evidence).any())
+            arguments = select_rows((variances, moments.leverages, pseudo_count), rows)
+            ratios, line_cost = self._refit_lines(powers, *arguments, can_review)
+            variances[rows] *= ratios
+            cost[rows] += line_cost
+        step_count = spectrum.step_count + 1
+        return Spectrum(variances, background, pseudo_count, cost, background_evidence, log_evidence, step_count)
+
+    def _refit_background(self, background: Background, moments: Moments) -> Background:
+        """Take one Newton step on the knot values, with MacKay's bound for the information."""
+        information = self._accumulate(moments.leverages) + 1e-12
+        gradients = information * np.log((self._accumulate(moments.energies) + 1e-12) / information)
+        penalties = background.stiffness[:, None, None] * self._penalty
+        gradients -= np.matvec(penalties, background.knot_values)
+        covariances = np.linalg.inv(penalties + information[:, :, None] * np.eye(len(self._penalty)))
+        step = np.matvec(covariances, gradients)
+        # The bound is loose where leverages are low, which shows as steps that keep their direction.
+        step += _MOMENTUM * np.clip(background.last_step * np.sign(step), 0, 2 * abs(step)) * np.sign(step)
+        knot_values = background.knot_values + step
+
         parameter_count = self.grid.half * np.einsum("bii,bi->b", covariances, information)
         roughness = self.grid.half * np.vecdot(knot_values @ self._penalty, knot_values)
-        stiffness = (parameter_count + _STIFFNESS_PSEUDO_COUNT) / (roughness + _STIFFNESS_PSEUDO_COUNT)
-        cost = parameter_count.copy()  # Akaike's criterion.
+        return Background(knot_values, step, (parameter_count + 1) / (roughness + 1), parameter_count)
 
-        if (rows := np.isfinite(pseudo_count[:, 0])).any():
-            count = pseudo_count[rows]
-            powers = self.grid.smooth(energies[rows] * spectrum.variances[rows])
-            weights = self.grid.smooth(leverages[rows])
-            ratios = (powers / variances[rows] + count) / (weights + count)
-            if np.isnan(log_evidence).all():  # Nothing can review the lines, so each must be significant by itself.
-                significance = powers / (variances[rows] * weights + TINY_DOUBLE)
-                ratios = 1 + (ratios - 1) * expit(significance - 2 * np.log(self.grid.size))
-            variances[rows] *= ratios
-            # Laplace's approximation. Smoothing leaves 3/8 of the frequencies along each axis independent.
-            independent_share = (3 / 8) ** len(self.grid.spatial_axes)
-            widths = independent_share * np.log1p(weights / count) / 2
-            cost[rows] += self.grid.half * (count * (np.log(ratios) + 1 / ratios - 1) + widths).sum(1)
-        return spectrum._replace(
-            variances=variances,
-            knot_values=knot_values,
-            pseudo_count=pseudo_count,
-            stiffness=stiffness,
-            cost=cost,
-            parameter_count=parameter_count,
-            best_evidence=log_evidence,
-            step_count=spectrum.step_count + 1,
-        )
+    def _refit_lines(
+        self, powers: Array, background: Array, leverages: Array, pseudo_count: Array, can_review: bool
+    ) -> tuple[Array, Array]:
+        """Return each variance's ratio to `background`, given the squared posterior means, and the cost in nats."""
+        powers = self.grid.smooth(powers) / background
+        leverages = self.grid.smooth(leverages)
+        ratios = (powers + pseudo_count) / (leverages + pseudo_count)
+        if not can_review:  # Each line must then be significant by itself.
+            significance = powers / (leverages + TINY_DOUBLE)
+            ratios = 1 + (ratios - 1) * expit(significance - 2 * np.log(self.grid.size))
+        # Laplace's approximation. Smoothing leaves 3/8 of the frequencies along each axis independent.
+        widths = (3 / 8) ** len(self.grid.spatial_axes) * np.log1p(leverages / pseudo_count) / 2
+        penalties = pseudo_count * (np.log(ratios) + 1 / ratios - 1)
+        return ratios, self.grid.half * (penalties + widths).sum(1)
 
     def flatten_floor(self, spectrum: Spectrum) -> tuple[Array, Array]:
         """Return the variances without the chance lines of their white floor, and a column of that floor's level."""
-        background = np.exp(self._interpolate(spectrum.knot_values))
+        background = np.exp(self._interpolate(spectrum.background.knot_values))
         floor = np.quantile(background, _FLOOR_QUANTILE, 1, keepdims=True)
         is_floor = (background < 2 * floor) & (spectrum.variances < _MAX_CHANCE_RATIO * background)
         # The background is the harmonic mean of the variances, and the floor keeps their power.
@@ -143,11 +161,12 @@ class SpectrumModel:
         knees = np.geomspace(1, max(self._knot_frequencies.max() / 4, 1), 13)
         shapes = -np.log1p((self._knot_frequencies / knees[:, None]) ** 2) / 2
         centered = shapes - shapes.mean(1, keepdims=True)
-        products = spectrum.knot_values @ centered.T
+        knot_values = spectrum.background.knot_values
+        products = knot_values @ centered.T
         exponents = products / (np.vecdot(centered, centered) + TINY_DOUBLE)
         best = (products * exponents).argmax(1)
         exponent = exponents[np.arange(len(best)), best]
-        return exponent, knees[best], np.exp((spectrum.knot_values.mean(1) - exponent * shapes.mean(1)[best]) / 2)
+        return exponent, knees[best], np.exp((knot_values.mean(1) - exponent * shapes.mean(1)[best]) / 2)
 
     def _interpolate(self, knot_values: Array) -> Array:
         return _multiply_axes(self._bases, knot_values.reshape(-1, *self._knot_shape))

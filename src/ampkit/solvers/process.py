@@ -40,7 +40,7 @@ class ProcessState(NamedTuple):
 
 class ProcessSolver(Solver[ProcessState]):
     name = "gaussian-process"
-    min_iterations = 5  # The test for lines needs a background that has settled.
+    min_iterations = 6  # The test for lines needs a background that has settled.
     models_correlations = True
     uses_initial_estimate = False
 
@@ -124,7 +124,7 @@ class ProcessSolver(Solver[ProcessState]):
         noise_vars = sites.variances + floor_noise_var
         final = self.posterior.condition(sites.values, variances, noise_vars, moments.solutions, is_final=True)
         # Each fitted parameter makes the fit look better than it is, and adds error of its own.
-        inflation = 1 + 2 * spectrum.parameter_count[:, None] / sites.values.shape[1]
+        inflation = 1 + 2 * spectrum.background.parameter_count[:, None] / sites.values.shape[1]
         return data.batch.create_estimate(final.mean, inflation * final.variance)
 
     def get_learned_parameters(self, data: Observations, state: ProcessState) -> NamedArrays:

@@ -62,17 +62,15 @@ class EvidenceComparison:
             log_evidence[rows] = scored.log_evidence
             return _Scored(replace_rows(scored_process.outcome, rows, scored.outcome), log_evidence)
 
-        if self.bases:
-            margin = _DECISIVE_EVIDENCE * self.system.operator.shape[0]
-            tries_dct = tries_wavelet = np.ones(len(y), bool)
-            if self.system.problem.selects_entries:
-                # In samples, sparse cosines show as lines, and wavelets that can be recovered as smoothness.
-                is_correlated = process_evidence > models[0].log_evidence
-                tries_dct = is_correlated | process.learned["has_lines"]
-                tries_wavelet = (process_evidence > models[0].log_evidence + margin) & ~process.learned["has_lines"]
-            dct = run_candidate(self.bases[0], tries_dct)
+        if self.system.problem.selects_entries and self.bases:
+            # Samples alias fine wavelets, and show sparse cosines as a correlation or as lines.
+            has_structure = (process_evidence > models[0].log_evidence) | process.learned["has_lines"]
+            models.append(run_candidate(self.bases[0], has_structure))
+        elif self.bases:
+            dct = run_candidate(self.bases[0], np.ones(len(y), bool))
             models.append(dct)
-            wavelet = run_candidate(self.bases[1], tries_wavelet & (dct.log_evidence < process_evidence + margin))
+            margin = _DECISIVE_EVIDENCE * self.system.operator.shape[0]
+            wavelet = run_candidate(self.bases[1], dct.log_evidence < process_evidence + margin)
             best = np.max([model.log_evidence for model in (smooth, *models)], 0)
             is_competitive = wavelet.log_evidence > best + self.blend_temperature * np.log(_MIN_WEIGHT)
             shifted = [run_candidate(candidate, is_competitive) for candidate in self._shifted_wavelets]
