@@ -25,7 +25,7 @@ _TAIL_INDICES = np.array([2.4, 4, 8, 16])  # The alternatives of the test for li
 _LINE_TEST_MARGIN = 2.0  # Nats. Few measurements cannot show many lines until these are fitted, so a tie admits them.
 _FLOOR_QUANTILE = 0.2
 _MAX_CHANCE_RATIO = 6.0  # Of a line that was fitted to white noise, to the background.
-_PSEUDO_COUNT_RATIO = 0.125  # To the tail index. Less gives sharper lines, and overfits them.
+_PSEUDO_COUNT_RATIO = 1 / 6  # To the tail index. Less gives sharper lines, and overfits them.
 
 
 class Background(NamedTuple):
@@ -90,16 +90,22 @@ class SpectrumModel:
         zeros = np.zeros(len(power))
         knot_values = np.log(scale) + self._power_law
         background = Background(knot_values, np.zeros_like(knot_values), zeros + 1, zeros)
-        return Spectrum(scale * shape, background, np.full(power.shape, np.inf), zeros, zeros, zeros - np.inf)
+        no_evidence = np.full(len(power), -np.inf)
+        return Spectrum(scale * shape, background, np.full(power.shape, np.inf), zeros, no_evidence, no_evidence)
 
-    def refit(self, spectrum: Spectrum, moments: Moments) -> Spectrum:
-        """Return the next spectrum, from the `moments` that `spectrum` gave."""
+    def refit(self, spectrum: Spectrum, moments: Moments, *, has_fixed_data: bool = True) -> Spectrum:
+        """Return the next spectrum, from the `moments` that `spectrum` gave.
+
+        Without `has_fixed_data`, as behind a channel, the evidence of different steps is not compared.
+        """
         log_evidence = spectrum.compute_log_evidence(moments)
+        is_exact = bool(np.isfinite(log_evidence).any())
         pseudo_count = spectrum.pseudo_count
         background_evidence = spectrum.background_evidence
         if spectrum.step_count == _LINE_TEST_STEP:
-            pseudo_count = _test_lines(self.grid, moments)
-            background_evidence = log_evidence
+            can_review = is_exact and has_fixed_data
+            pseudo_count = _test_lines(self.grid, moments, admits_tie=can_review)
+            background_evidence = log_evidence if can_review else background_evidence
         elif spectrum.step_count == _LINE_REVIEW_STEP:
             pseudo_count = np.where((log_evidence <= background_evidence)[:, None], np.inf, pseudo_count)
 
@@ -108,9 +114,8 @@ class SpectrumModel:
         cost = background.parameter_count.copy()  # Akaike's criterion.
         if (rows := np.isfinite(pseudo_count[:, 0])).any():
             powers = moments.energies[rows] * spectrum.variances[rows]
-            can_review = bool(np.isfinite(log_evidence).any())
             arguments = select_rows((variances, moments.leverages, pseudo_count), rows)
-            ratios, line_cost = self._refit_lines(powers, *arguments, can_review)
+            ratios, line_cost = self._refit_lines(powers, *arguments, is_exact)
             variances[rows] *= ratios
             cost[rows] += line_cost
         step_count = spectrum.step_count + 1
@@ -133,13 +138,13 @@ class SpectrumModel:
         return Background(knot_values, step, (parameter_count + 1) / (roughness + 1), parameter_count)
 
     def _refit_lines(
-        self, powers: Array, background: Array, leverages: Array, pseudo_count: Array, can_review: bool
+        self, powers: Array, background: Array, leverages: Array, pseudo_count: Array, is_exact: bool
     ) -> tuple[Array, Array]:
         """Return each variance's ratio to `background`, given the squared posterior means, and the cost in nats."""
         powers = self.grid.smooth(powers) / background
         leverages = self.grid.smooth(leverages)
         ratios = (powers + pseudo_count) / (leverages + pseudo_count)
-        if not can_review:  # Each line must then be significant by itself.
+        if not is_exact:  # The error of estimated leverages would grow into lines, so each must be significant.
             significance = powers / (leverages + TINY_DOUBLE)
             ratios = 1 + (ratios - 1) * expit(significance - 2 * np.log(self.grid.size))
         # Laplace's approximation. Smoothing leaves 3/8 of the frequencies along each axis independent.
@@ -176,7 +181,7 @@ class SpectrumModel:
         return _multiply_axes([basis.T for basis in self._bases], values.reshape(-1, *self.grid.signal_shape))
 
 
-def _test_lines(grid: FourierGrid, moments: Moments) -> Array:
+def _test_lines(grid: FourierGrid, moments: Moments, *, admits_tie: bool) -> Array:
     """Return a column of pseudo-counts, for the heaviest tail that the data admit.
 
     Without lines, energy over leverage has an exponential distribution. With them it has a Lomax distribution.
@@ -188,7 +193,7 @@ def _test_lines(grid: FourierGrid, moments: Moments) -> Array:
     log_evidence = grid.half * np.vecdot(gains, moments.leverages)
     best = log_evidence.max(0)
     is_admitted = log_evidence > np.maximum(best, 0) - _LINE_TEST_MARGIN
-    has_lines = is_admitted[0] | (best > _LINE_TEST_MARGIN)
+    has_lines = (is_admitted[0] & admits_tie) | (best > _LINE_TEST_MARGIN)
     return np.where(has_lines, _PSEUDO_COUNT_RATIO * _TAIL_INDICES[is_admitted.argmax(0)], np.inf)[:, None]
 
 

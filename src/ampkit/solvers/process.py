@@ -86,7 +86,7 @@ class ProcessSolver(Solver[ProcessState]):
 
     def measure(self, message: Message, data: Observations, state: ProcessState) -> tuple[Evidence, Fit, ProcessState]:
         spectrum, sites, moments = state
-        spectrum = self.model.refit(spectrum, moments)
+        spectrum = self.model.refit(spectrum, moments, has_fixed_data=self.problem.channel is None)
         sites = update_sites(self.problem, sites, moments, data)
         moments = self.posterior.condition(sites.values, spectrum.variances, sites.variances, moments.solutions)
 
@@ -139,9 +139,10 @@ class ProcessSolver(Solver[ProcessState]):
             "spectrum_exponent": exponent,
             "spectrum_knee": knee,
             "spectrum_std": std * unit[:, 0],
-            "log_evidence": spectrum.compute_log_evidence(moments) - jacobian,
         }
-        if self.problem.channel is not None:
+        if self.problem.channel is None:
+            learned["log_evidence"] = spectrum.compute_log_evidence(moments) - jacobian
+        else:
             learned["site_values"] = sites.values * data.unit
             learned["site_weights"] = sites.is_informative / (np.sqrt(sites.variances) * data.unit)
         return learned

@@ -60,7 +60,7 @@ def update_sites(problem: Problem, sites: Sites, moments: Moments, data: Observa
         return sites._replace(variances=noise_var, noise_var=noise_var)
 
     mean = sites.values - moments.weights / moments.inverse_diagonal
-    variance = np.maximum(1 / moments.inverse_diagonal - sites.variances, 1e-12 * sites.variances)
+    variance = np.maximum(1 / moments.inverse_diagonal - sites.variances, 1e-6 * sites.noise_var)
     noise_floor = problem.learns_noise * _MIN_NOISE_SHARE * np.median(variance, 1, keepdims=True)
     noise_var = np.maximum(np.maximum(noise_var, noise_floor), data.min_noise_var)
     new = _match_moments(problem, sites._replace(noise_var=noise_var), mean, variance, data)
@@ -94,12 +94,12 @@ def _match_moments(problem: Problem, sites: Sites, mean: Array, variance: Array,
         values = measured
         variances = np.maximum(noise_var, _MIN_NOISE_SHARE * np.median(variance, 1, keepdims=True))
     else:
-        information = np.clip(curvature * variance, _MIN_INFORMATION, 1 - 1e-8)
-        is_informative = information > _MIN_INFORMATION
-        values = mean + score * variance / information
-        variances = variance * (1 - information) / information
+        is_informative = curvature * (variance + noise_var) > _MIN_INFORMATION
+        curvature = np.where(is_informative, curvature, 1)
+        values = mean + score / curvature
+        variances = np.maximum(1 / curvature - variance, noise_var)
     values = np.where(is_informative, values, mean)
-    variances = np.where(is_informative, variances, _PLACEHOLDER_VARIANCE * variance)
+    variances = np.where(is_informative, variances, _PLACEHOLDER_VARIANCE * (variance + noise_var))
     return Sites(values, variances, is_informative, noise_var, state.channel_state)
 
 

@@ -26,7 +26,6 @@ _MIN_WEIGHT = 0.02  # A lighter model is dropped, and its variants are not run.
 _DECISIVE_EVIDENCE = 0.4  # Nats per measurement over the process, past which the DCT makes wavelets pointless.
 _MAX_OSCILLATING_WEIGHT = 0.75  # More keeps more of a sparse estimate's accuracy, and covers fewer of its errors.
 _MAX_INVERSE_ERROR = 3.0  # In reported variances. More inverts more noiseless systems, and more noisy ones.
-_MIN_BASIS_SIZE = 32
 
 
 class _Scored(NamedTuple):
@@ -38,9 +37,7 @@ class EvidenceComparison:
     def __init__(self, system: LinearSystem, first: Candidate, build_problem: ProblemFactory) -> None:
         self.system = system
         self.first = first
-        # Among coherent columns only expectation propagation is reliable, and it does not run in a basis.
-        tries_bases = first.model is Model.SPARSE and not first.is_coherent and system.spec.size >= _MIN_BASIS_SIZE
-        self.bases = [Candidate(build_problem(basis=name)) for name in (Model.DCT, Model.WAVELET) if tries_bases]
+        self.bases = [Candidate(build_problem(basis=name)) for name in first.list_rival_bases()]
         self.blend_temperature = max(_TEMPERATURE, _BLEND_TEMPERATURE_SHARE * system.operator.shape[0])
 
     @cached_property
@@ -62,13 +59,12 @@ class EvidenceComparison:
             log_evidence[rows] = scored.log_evidence
             return _Scored(replace_rows(scored_process.outcome, rows, scored.outcome), log_evidence)
 
-        if self.system.problem.selects_entries and self.bases:
-            # Samples alias fine wavelets, and show sparse cosines as a correlation or as lines.
+        if self.bases:
+            # In samples, sparse cosines show as a correlation or as lines.
             has_structure = (process_evidence > models[0].log_evidence) | process.learned["has_lines"]
-            models.append(run_candidate(self.bases[0], has_structure))
-        elif self.bases:
-            dct = run_candidate(self.bases[0], np.ones(len(y), bool))
+            dct = run_candidate(self.bases[0], has_structure | (not self.system.problem.selects_entries))
             models.append(dct)
+        if len(self.bases) > 1:
             margin = _DECISIVE_EVIDENCE * self.system.operator.shape[0]
             wavelet = run_candidate(self.bases[1], dct.log_evidence < process_evidence + margin)
             best = np.max([model.log_evidence for model in (smooth, *models)], 0)

@@ -34,8 +34,7 @@ class HoldoutComparison:
         self.held_out = order[:held_out_count]
         self.kept = np.sort(order[held_out_count:])
         kept_source = take_rows(source, self.kept)
-        tries_bases = first.model is Model.SPARSE and not first.is_coherent
-        bases = [first.problem.basis, *[Model.DCT, Model.WAVELET] * tries_bases]
+        bases = [first.problem.basis, *first.list_rival_bases()]
         self.trials = [Candidate(build_problem(basis=basis, A=kept_source), role=Role.TRIAL) for basis in bases]
         self._kept_system = LinearSystem(self.trials[0].problem)
         grid = FourierGrid(spec.shape, spec.spatial_axes, spec.is_complex)

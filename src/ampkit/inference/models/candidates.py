@@ -29,6 +29,7 @@ MAX_SPARSE_DENSITY = 0.4
 _SPARSE_FIT_THRESHOLDS = (0.01, 0.75), (0.25, 0.45)  # Either pair: unexplained power, and non-zeros per measurement.
 _NEGLIGIBLE_SHARE = 1e-4  # Above this unexplained share of the power, the support must also look random.
 _CLUSTER_P_VALUE = 1e-4
+_MIN_BASIS_SIZE = 32
 
 
 class Model(StrEnum):
@@ -80,6 +81,16 @@ class Candidate:
         """Whether the operator aligns with the basis, as a mask does with fine wavelets. No solver here sees that."""
         is_aligned = self.model is Model.WAVELET and not self.analysis.is_mixing
         return self.problem.basis is not None and (is_aligned or self.is_coherent)
+
+    def list_rival_bases(self) -> list[Model]:
+        """Return the bases in which sparsity competes with this model."""
+        problem = self.problem
+        # Among coherent columns only expectation propagation is reliable, and it does not run in a basis.
+        if self.model is not Model.SPARSE or self.is_coherent or problem.spec.size < _MIN_BASIS_SIZE:
+            return []
+        if problem.selects_entries:  # Samples alias fine wavelets, and a complex line is not a cosine.
+            return [] if problem.spec.is_complex else [Model.DCT]
+        return [Model.DCT, Model.WAVELET]
 
     def find_unresolved_rows(self, outcome: Outcome, y: Array, controls: Controls) -> Array:
         """Return the indices of the signals on which other models should be tried."""

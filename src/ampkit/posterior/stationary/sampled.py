@@ -17,7 +17,7 @@ from ampkit.posterior.stationary.base import Inputs, Moments, compute_whitening
 from ampkit.posterior.stationary.general import IterativeStationaryPosterior
 from ampkit.posterior.stationary.grid import FourierGrid
 
-MAX_FACTORIZED_SIDE = 1600  # Past this, conjugate gradients are used.
+MAX_FACTORIZED_SIDE = 2100  # Past this, conjugate gradients are used. A window of 2,048 samples never needs them.
 _MAX_SHARED_NOISE_RATIO = 5.0  # Samples within this factor of the least noise are given their mean noise variance.
 _PROBED_ENTRY_COUNT = 16  # Missing entries from whose variances the mean variance is estimated.
 _BLOCK_ENTRIES = 1 << 22  # Of the covariances between missing and observed entries.
@@ -135,13 +135,16 @@ class SampledPosterior(IterativeStationaryPosterior):
         inverse_diagonal = (precisions * (1 - precisions * z_variance))[self._observed]
         # The exact samples share the remainder of the trace.
         inverse_diagonal[~is_noisier] = (curvatures.sum() - inverse_diagonal.sum()) / np.count_nonzero(~is_noisier)
-        noise_vars = np.where(is_noisier, noise_vars, noise_var)
+        shared_noise_vars = np.where(is_noisier, noise_vars, noise_var)
         variance = z_variance[self._padded_indices] - noise_var
-        variance[self._indices] = noise_vars * (1 - noise_vars * inverse_diagonal)
+        variance[self._indices] = shared_noise_vars * (1 - shared_noise_vars * inverse_diagonal)
         weights = grid.synthesize(scores)[:, self._observed]
-        return self._create_exact_moments(
+        moments = self._create_exact_moments(
             inputs, scores, curvatures, variance[None], weights, inverse_diagonal[None], log_determinant
         )
+        # Each sample keeps its prediction from the others, and gets its own noise back.
+        factors = 1 / (1 + inverse_diagonal * (noise_vars - shared_noise_vars))
+        return moments._replace(weights=factors * weights, inverse_diagonal=factors * moments.inverse_diagonal)
 
     def _compute_kernel(self, spectrum: Array) -> Array:
         """Return the first column of each circulant matrix with these eigenvalues."""
