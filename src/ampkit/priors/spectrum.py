@@ -17,7 +17,7 @@ _KNOT_SPACING = 0.6  # In the natural logarithm of the frequency.
 _CURVATURE_STD = 0.5
 _SLOPE_STD = 5.0
 _EXPONENT_STD = 3.0
-_LEVEL_STD = 10.0
+_LEVEL_STD = 1e3
 _MOMENTUM = 0.75
 _LINE_TEST_STEP = 4  # Before this step, the background's own error would pass for lines.
 _LINE_REVIEW_STEP = 8  # At this step, lines are removed if the evidence was higher without them.
@@ -128,9 +128,7 @@ class SpectrumModel:
         penalties = background.stiffness[:, None, None] * self._penalty
         gradients -= np.matvec(penalties, background.knot_values)
         covariances = np.linalg.inv(penalties + information[:, :, None] * np.eye(len(self._penalty)))
-        step = np.matvec(covariances, gradients)
-        # The bound is loose where leverages are low, which shows as steps that keep their direction.
-        step += _MOMENTUM * np.clip(background.last_step * np.sign(step), 0, 2 * abs(step)) * np.sign(step)
+        step = add_momentum(np.matvec(covariances, gradients), background.last_step)
         knot_values = background.knot_values + step
 
         parameter_count = self.grid.half * np.einsum("bii,bi->b", covariances, information)
@@ -179,6 +177,12 @@ class SpectrumModel:
     def _accumulate(self, values: Array) -> Array:
         """The adjoint of `_interpolate`."""
         return _multiply_axes([basis.T for basis in self._bases], values.reshape(-1, *self.grid.signal_shape))
+
+
+def add_momentum(step: Array, last_step: Array) -> Array:
+    """Lengthen a step of MacKay's update that keeps its direction. That update is slow where leverages are low."""
+    direction = np.sign(step)
+    return np.asarray(step + _MOMENTUM * direction * np.clip(direction * last_step, 0, 2 * abs(step)))
 
 
 def _test_lines(grid: FourierGrid, moments: Moments, *, admits_tie: bool) -> Array:

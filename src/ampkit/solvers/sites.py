@@ -8,15 +8,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ampkit.backend.arrays import compute_row_mean, compute_row_power
+from ampkit.backend.arrays import TINY_DOUBLE, compute_row_mean, compute_row_power
 from ampkit.backend.types import Array
 from ampkit.channels.additive import Outliers, OutlierState
 from ampkit.posterior.stationary import Moments
+from ampkit.priors.spectrum import add_momentum
 from ampkit.solvers.base import Observations
 from ampkit.solvers.likelihood import LikelihoodState, evaluate_likelihood
 from ampkit.solvers.problem import Problem
 
 _STEP_SIZE = 0.7  # Less is steadier and slower.
+_NOISE_PSEUDO_COUNT = 0.5
 _MAX_NOISE_GROWTH = 10.0  # In one iteration. The spectrum grows too, to explain the same misfit.
 _MIN_INFORMATION = 1e-3  # A site that removes less of its prediction's variance is replaced by a placeholder.
 _PLACEHOLDER_VARIANCE = 1e7  # Relative to that variance. With less, a run of placeholders would pin the estimate.
@@ -32,12 +34,13 @@ class Sites(NamedTuple):
     variances: Array  # (batch, M), or (batch, 1) without a channel.
     is_informative: Array  # Shaped like `variances`. False where a site is only a placeholder.
     noise_var: Array  # (batch, 1): the Gaussian noise before the channel.
+    noise_step: Array  # (batch, 1): the last change in its logarithm.
     channel_state: object = None
 
 
 def initialize_sites(problem: Problem, y: Array, power: Array, noise_var: Array, data: Observations) -> Sites:
     """Return the first sites, from rough measurements `y` with the variance `power`."""
-    sites = Sites(y, noise_var, np.ones(noise_var.shape, bool), noise_var)
+    sites = Sites(y, noise_var, np.ones(noise_var.shape, bool), noise_var, np.zeros(noise_var.shape))
     if problem.channel is None or data.channel_input is None:
         return sites
     if isinstance(problem.channel, Outliers):
@@ -51,10 +54,12 @@ def initialize_sites(problem: Problem, y: Array, power: Array, noise_var: Array,
 def update_sites(problem: Problem, sites: Sites, moments: Moments, data: Observations) -> Sites:
     """Return the next sites, from the posterior that `sites` gave."""
     min_noise_var = np.maximum(data.min_noise_var, moments.min_noise_var)
-    # MacKay's update. It is exact where noise dominates, and is over-relaxed as far as it does not.
-    trace = compute_row_mean(moments.inverse_diagonal)
-    growth = (compute_row_power(moments.weights) / trace) ** np.maximum(2 - trace * sites.noise_var, 1)
-    noise_var = problem.learns_noise * np.minimum(growth, _MAX_NOISE_GROWTH) * sites.noise_var
+    # MacKay's update, under a prior that removes noise which explains less than about one measurement.
+    prior_term = _NOISE_PSEUDO_COUNT / (sites.noise_var * moments.weights.shape[1])
+    growth = compute_row_power(moments.weights) / (compute_row_mean(moments.inverse_diagonal) + prior_term)
+    step = np.minimum(add_momentum(np.log(growth + TINY_DOUBLE), sites.noise_step), np.log(_MAX_NOISE_GROWTH))
+    noise_var = problem.learns_noise * np.exp(step) * sites.noise_var
+    sites = sites._replace(noise_step=step)
     if problem.channel is None:
         noise_var = np.maximum(noise_var, min_noise_var)
         return sites._replace(variances=noise_var, noise_var=noise_var)
@@ -100,7 +105,7 @@ def _match_moments(problem: Problem, sites: Sites, mean: Array, variance: Array,
         variances = np.maximum(1 / curvature - variance, noise_var)
     values = np.where(is_informative, values, mean)
     variances = np.where(is_informative, variances, _PLACEHOLDER_VARIANCE * (variance + noise_var))
-    return Sites(values, variances, is_informative, noise_var, state.channel_state)
+    return Sites(values, variances, is_informative, noise_var, sites.noise_step, state.channel_state)
 
 
 def _clip_extremes(values: Array) -> Array:

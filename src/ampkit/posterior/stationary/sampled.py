@@ -17,7 +17,7 @@ from ampkit.posterior.stationary.base import Inputs, Moments, compute_whitening
 from ampkit.posterior.stationary.general import IterativeStationaryPosterior
 from ampkit.posterior.stationary.grid import FourierGrid
 
-MAX_FACTORIZED_SIDE = 2100  # Past this, conjugate gradients are used. A window of 2,048 samples never needs them.
+MAX_FACTORIZED_SIDE = 1400  # Past this, conjugate gradients are used. A window of 2,048 samples never needs them.
 _MAX_SHARED_NOISE_RATIO = 5.0  # Samples within this factor of the least noise are given their mean noise variance.
 _PROBED_ENTRY_COUNT = 16  # Missing entries from whose variances the mean variance is estimated.
 _BLOCK_ENTRIES = 1 << 22  # Of the covariances between missing and observed entries.
@@ -55,6 +55,7 @@ class SampledPosterior(IterativeStationaryPosterior):
         self._padded_indices = grid.get_padded_indices()
         self._observed = self._padded_indices[self._indices]
         row_count = len(self._indices)
+        self._is_factorizable = min(row_count, grid.size - row_count) <= MAX_FACTORIZED_SIDE
         self._has_few_rows = row_count <= min(MAX_FACTORIZED_SIDE, 2 * (grid.size - row_count))
         if self._has_few_rows:
             self.work_entries = 4 * row_count**2 + grid.size
@@ -69,12 +70,13 @@ class SampledPosterior(IterativeStationaryPosterior):
         is_noisier = scaled.noise_vars[0] > _MAX_SHARED_NOISE_RATIO * scaled.noise_vars[0].min()
         unknown_count = self.grid.size - int(np.count_nonzero(~is_noisier))
         row_count = len(self._indices)
-        if self._has_few_rows or row_count <= min(MAX_FACTORIZED_SIDE, unknown_count):
-            moments = self._factorize_covariance(scaled, is_final)
-        elif unknown_count <= MAX_FACTORIZED_SIDE:
-            moments = self._factorize_precision(scaled, is_noisier)
-        else:
+        # Saturated samples may double the side, as conjugate gradients resolve a steep spectrum far worse.
+        if not self._is_factorizable or min(row_count, unknown_count) > 2 * MAX_FACTORIZED_SIDE:
             return super()._condition(inputs, is_final)
+        if self._has_few_rows or row_count <= unknown_count:
+            moments = self._factorize_covariance(scaled, is_final)
+        else:
+            moments = self._factorize_precision(scaled, is_noisier)
         return moments._replace(
             weights=moments.weights / self._gains.conj(),
             inverse_diagonal=moments.inverse_diagonal / self._gain_powers,
