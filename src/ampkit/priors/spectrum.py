@@ -16,8 +16,11 @@ _KNOT_SPACING = 0.6  # In the natural logarithm of the frequency.
 # Each signal refits one common factor of them.
 _CURVATURE_STD = 0.5
 _SLOPE_STD = 5.0
-_EXPONENT_STD = 3.0
+_EXPONENT_STD = 1.0
 _LEVEL_STD = 1e3
+_PRIOR_EXPONENT = 1.5  # Of the power law that is expected before any measurement.
+_LEVEL_PSEUDO_COUNT = 1.0  # Keeps a signal that noise hides at the limit of detection, and not at zero.
+_MIN_LINE_LEVERAGE = 12.0  # Fewer resolved values cannot tell lines from chance.
 _MOMENTUM = 0.75
 _LINE_TEST_STEP = 4  # Before this step, the background's own error would pass for lines.
 _LINE_REVIEW_STEP = 8  # At this step, lines are removed if the evidence was higher without them.
@@ -80,15 +83,16 @@ class SpectrumModel:
         # In half-cycles along the signal's longest axis.
         half_cycles = 2 * max((grid.cropped_shape[axis] for axis in grid.spatial_axes), default=1) / longest
         self._knot_frequencies = half_cycles * np.sqrt(reduce(np.add.outer, squared_frequencies)).ravel()
-        self._power_law = -np.log1p((self._knot_frequencies / half_cycles / 2) ** 2) / 2
-        self._penalty = _build_penalty(self._knot_shape, spacing, self._power_law)
+        power_law = -np.log1p((self._knot_frequencies / half_cycles / 2) ** 2) / 2
+        self._penalty = _build_penalty(self._knot_shape, spacing, power_law)
+        self._prior_mean = _PRIOR_EXPONENT * power_law
 
     def initialize(self, power: Array) -> Spectrum:
-        """Return a 1/f spectrum for signals with the `(batch, 1)` mean square `power`."""
-        shape = np.exp(self._interpolate(self._power_law[None]))
+        """Return the prior's power law for signals with the `(batch, 1)` mean square `power`."""
+        shape = np.exp(self._interpolate(self._prior_mean[None]))
         scale = power / shape.mean()
         zeros = np.zeros(len(power))
-        knot_values = np.log(scale) + self._power_law
+        knot_values = np.log(scale) + self._prior_mean
         background = Background(knot_values, np.zeros_like(knot_values), zeros + 1, zeros)
         no_evidence = np.full(len(power), -np.inf)
         return Spectrum(scale * shape, background, np.full(power.shape, np.inf), zeros, no_evidence, no_evidence)
@@ -126,13 +130,15 @@ class SpectrumModel:
         information = self._accumulate(moments.leverages) + 1e-12
         gradients = information * np.log((self._accumulate(moments.energies) + 1e-12) / information)
         penalties = background.stiffness[:, None, None] * self._penalty
-        gradients -= np.matvec(penalties, background.knot_values)
+        gradients += _LEVEL_PSEUDO_COUNT * information / (information.sum(1, keepdims=True) + _LEVEL_PSEUDO_COUNT)
+        deviations = background.knot_values - self._prior_mean
+        gradients -= np.matvec(penalties, deviations)
         covariances = np.linalg.inv(penalties + information[:, :, None] * np.eye(len(self._penalty)))
         step = add_momentum(np.matvec(covariances, gradients), background.last_step)
         knot_values = background.knot_values + step
 
         parameter_count = self.grid.half * np.einsum("bii,bi->b", covariances, information)
-        roughness = self.grid.half * np.vecdot(knot_values @ self._penalty, knot_values)
+        roughness = self.grid.half * np.vecdot((deviations + step) @ self._penalty, deviations + step)
         return Background(knot_values, step, (parameter_count + 1) / (roughness + 1), parameter_count)
 
     def _refit_lines(
@@ -198,6 +204,7 @@ def _test_lines(grid: FourierGrid, moments: Moments, *, admits_tie: bool) -> Arr
     best = log_evidence.max(0)
     is_admitted = log_evidence > np.maximum(best, 0) - _LINE_TEST_MARGIN
     has_lines = (is_admitted[0] & admits_tie) | (best > _LINE_TEST_MARGIN)
+    has_lines &= moments.leverages.sum(1) > _MIN_LINE_LEVERAGE
     return np.where(has_lines, _PSEUDO_COUNT_RATIO * _TAIL_INDICES[is_admitted.argmax(0)], np.inf)[:, None]
 
 

@@ -26,7 +26,7 @@ from ampkit.solvers.sites import Sites, initialize_sites, update_sites
 from ampkit.steps import MIN_POWER, Estimate, Evidence, InitialEstimate
 
 # Of the variance of the measurements. From a low start, a rising spectrum can take the place of the noise.
-_INITIAL_NOISE_SHARE = 0.2
+_INITIAL_NOISE_SHARE = 0.9
 _MIN_INITIAL_NOISE_SHARE = 1e-2
 _MAX_CONFOUNDED_NOISE_SHARE = 0.1  # Likewise. A white level above this and the rest of the spectrum is signal.
 _GAIN_PROBE_ENTRIES = 1 << 13
@@ -124,7 +124,8 @@ class ProcessSolver(Solver[ProcessState]):
         noise_vars = sites.variances + floor_noise_var
         final = self.posterior.condition(sites.values, variances, noise_vars, moments.solutions, is_final=True)
         # Each fitted parameter makes the fit look better than it is, and adds error of its own.
-        inflation = 1 + 2 * spectrum.background.parameter_count[:, None] / sites.values.shape[1]
+        resolved_count = moments.leverages.sum(1) + 1
+        inflation = (1 + spectrum.background.parameter_count / resolved_count)[:, None] ** 2
         return data.batch.create_estimate(final.mean, inflation * final.variance)
 
     def get_learned_parameters(self, data: Observations, state: ProcessState) -> NamedArrays:

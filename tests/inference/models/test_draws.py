@@ -58,10 +58,13 @@ def test_sample_keeps_zeros_and_fits_measurements(rng):
 def test_sample_covers_window_means_of_smooth_signals(rng):
     A = operators.random_matrix(40, 128, seed=rng)
     x = fft.idct(rng.standard_normal((12, 128)) / (1 + np.arange(128) / 4), norm="ortho")
-    draws = ampkit.recover(x @ A.T, A).sample(100)
+    result = ampkit.recover(x @ A.T, A)
+    draws = result.sample(100)
     windows, expected = (values.reshape(*values.shape[:-1], 8, 16).mean(-1) for values in (draws, x))
     assert 0.7 < np.std((windows.mean(0) - expected) / windows.std(0)) < 1.5
-    np.testing.assert_allclose(draws @ A.T, np.broadcast_to(x @ A.T, (100, 12, 40)), atol=0.1)
+    noise_stds = np.sqrt(result.noise_var)
+    assert np.median(noise_stds) < 0.01
+    assert (np.std((draws - x) @ A.T, axis=(0, 2)) < 1.5 * noise_stds + 1e-5).all()
 
 
 def test_sample_rejects_results_without_posterior(sparse_problem):
