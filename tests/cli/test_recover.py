@@ -4,7 +4,7 @@ import imageio.v3 as iio
 import numpy as np
 import pandas as pd
 import pytest
-from scipy.io import loadmat, savemat
+from scipy.io import loadmat, savemat, wavfile
 from skimage import data
 
 import ampkit
@@ -125,3 +125,27 @@ def test_recover_to_csv_keeps_column_names_as_text(run_command, rng):
     assert table["entry"].tolist() == 2 * ["age", "'=1+1", "height"]
     np.testing.assert_allclose(table["mean"], x.ravel(), atol=0.02)
     np.testing.assert_allclose(table["std"], np.sqrt(result["variance"]).ravel())
+
+
+@pytest.fixture
+def chord():
+    return 12000 * np.sin(np.outer(np.arange(1500), [0.21, 0.33]) + np.arange(2)).sum(1)
+
+
+def test_recover_restores_clipped_wav(run_command, chord):
+    clipped = np.rint(np.stack([chord, -chord], 1)).clip(-18000, 18000).astype(np.int16)
+    wavfile.write("a.wav", 8000, clipped)
+    assert run_command("recover a.wav --channel clipping --window 512 -o b.wav", (0, 3))["signals"] == 2
+    sample_rate, restored = wavfile.read("b.wav")
+    assert (sample_rate, restored.shape) == (8000, clipped.shape)
+    assert np.std(32768 * restored[:, 0] - chord) < 0.2 * np.std(clipped[:, 0] - chord)
+
+
+def test_recover_fills_masked_samples_of_recording(run_command, chord):
+    is_missing = abs(np.arange(len(chord)) - 700) < 10
+    np.savez("a.npz", y=np.where(is_missing, 0, chord), mask=is_missing)
+    run_command("recover a.npz:y --mask a.npz:mask --window 512 -o b.npz --picture b.png", (0, 3))
+    np.testing.assert_allclose(np.load("b.npz")["mean"], chord, atol=500)
+    assert "no missing samples" in run_command("recover a.npz:y --window 512 -o b.npz", 2)
+    assert "excludes --basis" in run_command("recover a.npz:y --window 512 --basis dct -o b.npz", 2)
+    assert "no sample rate" in run_command("recover a.npz:y --window 512 -o b.wav", 2)
