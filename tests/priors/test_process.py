@@ -88,3 +88,18 @@ def test_draws_of_lines_have_reported_variance(rng):
     result = ampkit.recover(A.forward(np.sin(0.4 * times)) + 0.02 * rng.standard_normal(150), A, PROCESS)
     ratios = result.sample(200).var(0) / result.variance
     assert 0.4 < ratios[:150].mean() < 2.5 and 0.4 < ratios[150:].mean() < 2.5
+
+
+@pytest.mark.parametrize("noise_std", [0, 0.02])
+def test_lines_converge_under_conjugate_gradients(noise_std, rng, error_db):
+    x = np.sin(0.3 * np.arange(4096)) + 0.5 * np.cos(0.7123 * np.arange(4096))
+    A = operators.Hadamard.random(4096, 0.2)
+    result = ampkit.recover(A.forward(x) + noise_std * rng.standard_normal(A.shape[0]), A, PROCESS)
+    assert result.converged and error_db(result.mean, x) < (-38 if noise_std else -65)
+
+
+def test_signs_give_signal_of_unit_power(rng, error_db):
+    x = ndimage.gaussian_filter1d(rng.standard_normal(100), 3)
+    A = operators.random_matrix(300, 100, seed=rng)
+    result = ampkit.recover(np.sign(A @ x), A, PROCESS, channel=channels.Sign())
+    assert error_db(result.mean, x / np.sqrt(np.mean(x**2))) < -12

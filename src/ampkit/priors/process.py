@@ -24,7 +24,9 @@ class GaussianProcess(Prior[Spectrum]):
     at any frequency if the data show them. It suits smooth signals, textures, sound and free induction decays.
     """
 
-    traits = StepTraits(is_stationary=True, defaults=IterationDefaults(tolerance=0.05, max_iterations=60))
+    traits = StepTraits(
+        is_stationary=True, defaults=IterationDefaults(tolerance=0.05, min_error_bar=2e-3, max_iterations=60)
+    )
 
     def get_spectrum_model(self, spec: SignalSpec) -> SpectrumModel:
         return _build_spectrum_model(spec.shape, spec.spatial_axes, spec.is_complex)

@@ -21,6 +21,8 @@ _LEVEL_STD = 1e3
 _PRIOR_EXPONENT = 1.5  # Of the power law that is expected before any measurement.
 _LEVEL_PSEUDO_COUNT = 1.0  # Keeps a signal that noise hides at the limit of detection, and not at zero.
 _MIN_LINE_LEVERAGE = 12.0  # Fewer resolved values cannot tell lines from chance.
+_MAX_STEP = 5.0  # In the logarithm of the background.
+_MIN_STIFFNESS = 0.01
 _MOMENTUM = 0.75
 _LINE_TEST_STEP = 4  # Before this step, the background's own error would pass for lines.
 _LINE_REVIEW_STEP = 8  # At this step, lines are removed if the evidence was higher without them.
@@ -135,11 +137,14 @@ class SpectrumModel:
         gradients -= np.matvec(penalties, deviations)
         covariances = np.linalg.inv(penalties + information[:, :, None] * np.eye(len(self._penalty)))
         step = add_momentum(np.matvec(covariances, gradients), background.last_step)
+        step = np.clip(step, -_MAX_STEP, _MAX_STEP)
         knot_values = background.knot_values + step
+        knot_values = np.maximum(knot_values, knot_values.max(1, keepdims=True) + 2 * np.log(np.finfo(float).eps))
 
         parameter_count = self.grid.half * np.einsum("bii,bi->b", covariances, information)
         roughness = self.grid.half * np.vecdot((deviations + step) @ self._penalty, deviations + step)
-        return Background(knot_values, step, (parameter_count + 1) / (roughness + 1), parameter_count)
+        stiffness = np.maximum((parameter_count + 1) / (roughness + 1), _MIN_STIFFNESS)
+        return Background(knot_values, step, stiffness, parameter_count)
 
     def _refit_lines(
         self, powers: Array, background: Array, leverages: Array, pseudo_count: Array, is_exact: bool

@@ -126,7 +126,11 @@ class ProcessSolver(Solver[ProcessState]):
         # Each fitted parameter makes the fit look better than it is, and adds error of its own.
         resolved_count = moments.leverages.sum(1) + 1
         inflation = (1 + spectrum.background.parameter_count / resolved_count)[:, None] ** 2
-        return data.batch.create_estimate(final.mean, inflation * final.variance)
+        variance = inflation * final.variance
+        if self.problem.channel is None or self.problem.channel.shows_scale:
+            return data.batch.create_estimate(final.mean, variance)
+        growth = data.batch.power / (compute_row_power(final.mean) + compute_row_mean(variance))
+        return data.batch.create_estimate(np.sqrt(growth) * final.mean, growth * variance)
 
     def get_learned_parameters(self, data: Observations, state: ProcessState) -> NamedArrays:
         spectrum, sites, moments = state

@@ -16,6 +16,7 @@ _PROBE_ENTRIES = 1 << 15  # Simulated coefficients in each call. A small grid ne
 _MAX_PROBE_COUNT = 4
 _VARIANCE_DRAW_COUNT = 8
 _SOLVE_TOLERANCE = 0.02  # Of the posterior's standard deviation. Each solve continues from the last.
+_MIN_RESOLVED_GAIN = 0.1
 _MIN_NOISE_SHARE = 0.01  # Of the estimate's error. With less, conjugate gradients do not converge, for little gain.
 
 
@@ -74,7 +75,9 @@ class IterativeStationaryPosterior(StationaryPosterior):
         solutions = posterior.solve(targets, spectrum, noise_var, np.vstack([start[0], std * start[1:]]))
         residuals = targets - posterior.operator.apply(solutions)
         weights = residuals * row_weights / noise_var
-        whitened = solutions / std
+        # At the solution these agree. Where noise dominates, only the second is accurate relative to its own size.
+        is_resolved = spectrum * posterior.column_powers > _MIN_RESOLVED_GAIN * noise_var
+        whitened = np.where(is_resolved, solutions / std, std * posterior.operator.apply_adjoint(residuals) / noise_var)
 
         recovered = grid.smooth(square_magnitude(whitened[1:]).sum(0, keepdims=True))
         lost = grid.smooth(square_magnitude(probes - whitened[1:]).sum(0, keepdims=True))
