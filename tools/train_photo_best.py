@@ -2,6 +2,7 @@
 
     python tools/train_photo_best.py denoiser --data DATA --volumes VOLUMES --output FILE
     python tools/train_photo_best.py recurrent --data DATA --volumes VOLUMES --initial FILE --output FILE2
+    python tools/calibrate_photo_best.py --data DATA --volumes VOLUMES --initial FILE2 --output FILE3
 
 The same command resumes from FILE.checkpoint. Each validation prints a point of the learning curve.
 """
@@ -21,13 +22,14 @@ from ampkit.priors.checkpoints import open_checkpoint
 from ampkit.priors.imaging.training.denoiser_task import DenoiserTask
 from ampkit.priors.imaging.training.images import ImageSource
 from ampkit.priors.imaging.training.noise import draw_denoising_batch
+from ampkit.priors.imaging.training.recurrent_task import create_recurrent_task
 from ampkit.priors.imaging.training.synthetic import draw_specimen
 from ampkit.priors.imaging.training.task import TrainingData
-from ampkit.priors.imaging.weights import DENOISER_PREFIX, select_weights
+from ampkit.priors.imaging.weights import CALIBRATION_PREFIX, DENOISER_PREFIX, select_weights
 from ampkit.priors.trainer import Schedule, train_network
 
 IS_CUDA = torch.cuda.is_available()
-# MRIcron's templates, as Debian's mricron-data has them, or the same arrays as .npy files.
+# MRIcron's templates, as Debian's mricron-data has them, or as .npy files where there is no NiBabel.
 VOLUME_NAMES = "ch2", "ch2better", "inia19-t1-brain"
 CARD = {
     "data": "705 photographs, 360 slices and 3 volumes of head scans, and synthetic images and volumes",
@@ -77,8 +79,6 @@ def create_task(arguments, arrays):
             worker_count,
         )
         return DenoiserTask(select_weights(arrays, DENOISER_PREFIX), data)
-    from ampkit.priors.imaging.training.recurrent_task import create_recurrent_task
-
     return create_recurrent_task(select_weights(arrays, ""), training, validation, 10, arguments.seed, worker_count)
 
 
@@ -120,6 +120,8 @@ def main():
         weights = train_network(lambda: task, schedule, checkpoint, False)
     prefix = DENOISER_PREFIX if arguments.network == "denoiser" else ""
     arrays = prior.arrays | {prefix + name: values.astype(np.float16) for name, values in weights.items()}
+    if arguments.network == "recurrent":  # Its calibration must be fitted again.
+        arrays = {name: values for name, values in arrays.items() if not name.startswith(CALIBRATION_PREFIX)}
     card = prior.facts["card"] | CARD
     if arguments.network == "recurrent":
         card["error"] = {"all operators": f"{task.figures['PSNR']:.2f} dB"}

@@ -19,6 +19,7 @@ _FREQUENCIES = np.indices((SIDE, SIDE)).reshape(2, -1)[:, 1:]
 _FLAT_PROBABILITY = 0.3
 _OUTLIER_LOG_PROBABILITY = -14.0  # Of a patch of any strength with a flat spectrum, as round a hot pixel.
 _WIDTH_RANGE = 0.2, 1.3  # Of the Gaussian filter that correlates the noise. Smoother noise would pass for signal.
+_MIN_BOUND_SAMPLE_COUNT = 1000  # A quartile is then known to about 6%.
 _START_WIDTHS = 0.45, 0.6, 0.75, 0.9, 1.1
 _WHITE_SHARE_RANGE = 1e-5, 0.03
 # The log-likelihood that a gain or a correlation must add: in all, for chance, and for each patch, for texture.
@@ -177,3 +178,14 @@ def estimate_white_noise(frames: Array) -> NoiseModel:
     if frames.shape[axis] < 3:
         return NoiseModel(0.0, 0.0)
     return NoiseModel(0.0, float(np.median(abs(np.diff(frames, 2, axis))) / 0.6745) ** 2 / 6)
+
+
+def bound_complex_noise(samples: Array) -> float:
+    """Return an upper bound on the variance of circular noise. Most of k-space holds little else, so there it is tight.
+
+    The power of such noise is exponential, and a signal only raises its quantiles. Exact zeros were not measured.
+    """
+    powers = abs(samples[samples != 0]) ** 2
+    if powers.size < _MIN_BOUND_SAMPLE_COUNT:
+        return np.inf
+    return float(np.quantile(powers, 0.25) / np.log(4 / 3))

@@ -7,7 +7,7 @@ import numpy as np
 from ampkit.backend.arrays import as_complex, as_real, cast_like, create_full, is_complex_array
 from ampkit.backend.devices import get_device, get_namespace, to_numpy
 from ampkit.backend.types import Array
-from ampkit.noise.estimation import estimate_noise
+from ampkit.noise.estimation import bound_complex_noise, estimate_noise
 from ampkit.noise.frames import Frames
 from ampkit.noise.model import NoiseModel
 from ampkit.operators.base import Composition, Operator, Scaled
@@ -68,6 +68,8 @@ class Sensor:
             self._fit_parameters(None)
         elif isinstance(source, Composition) and _drops_pixels(source) and not is_complex_array(y):
             self._weight_dropped_pixels(source)
+        elif is_complex_array(y) and known.precisions is None:
+            self._fit = self._fit._replace(max_noise_var=bound_complex_noise(to_numpy(y)))
         frames = Frames.build(self._source, self._fit.y, self._fit.weights)
         self.noise = known.model
         if frames is not None and known.model is None and known.precisions is None:

@@ -98,13 +98,14 @@ class Recurrent(Solver[RecurrentState]):
 
     def finalize(self, estimate: Estimate, data: Observations, state: RecurrentState, step_state: object) -> Estimate:
         """Remove whatever part of the residual exceeds the noise, so that exact measurements are reproduced."""
+        assert isinstance(self.problem.step, ImagePrior)
         xp = get_namespace(data.y)
         means = []
         variances = []
         for row, (run, known) in enumerate(zip(state.runs, self._get_known_variances(data, state), strict=True)):
             noise_var = max(run.select_noise_var(known) or run.noise_var, known or 0, 1e-30)
             mean, was_corrected = run.remove_excess_residual(estimate.mean[row : row + 1, :], noise_var)
-            variance = estimate.variance[row : row + 1, :]
+            variance = estimate.variance[row : row + 1, :] * self.problem.step.compute_variance_factor(run)
             if was_corrected and self.problem.is_mask:  # A measured pixel is known at least as well as its measurement.
                 precision = run.sensor.operator.apply_normal(xp.ones_like(variance)) / noise_var
                 variance = variance / xp.clip(variance * precision, min=1.0)

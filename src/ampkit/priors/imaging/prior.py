@@ -20,14 +20,16 @@ from ampkit.operators.transforms import Mask
 from ampkit.priors.base import LearnedPrior
 from ampkit.priors.checkpoints import Checkpoint, open_checkpoint
 from ampkit.priors.examples import Examples
+from ampkit.priors.imaging.calibration import compute_features, predict_variance_factor
 from ampkit.priors.imaging.denoising import PlaneNoise, denoise_planes
 from ampkit.priors.imaging.layout import PlaneLayout, join_estimates
 from ampkit.priors.imaging.network import MAX_PLANE_COUNT, STRIDE, Network, TiledNetwork
 from ampkit.priors.imaging.run import ImageRun
 from ampkit.priors.imaging.weights import (
+    CALIBRATION_PREFIX,
     DENOISER_PREFIX,
     get_array_shapes,
-    has_denoiser,
+    has_part,
     migrate_arrays,
     select_weights,
 )
@@ -76,7 +78,7 @@ class ImagePrior(LearnedPrior[None]):
             is_spatial=True,
             is_network=True,
             is_recurrent=True,
-            has_white_noise_form=has_denoiser(self.arrays),
+            has_white_noise_form=has_part(self.arrays, DENOISER_PREFIX),
             single_precision=True,
             defaults=IterationDefaults(tolerance=0.08, min_error_bar=0.03, max_iterations=40),
             supports_devices=True,
@@ -166,6 +168,13 @@ class ImagePrior(LearnedPrior[None]):
 
     def prepare_initial_estimate(self, model: LinearModel) -> Callable[[Measurements], InitialEstimate]:
         return prepare_constant_estimate(model)
+
+    def compute_variance_factor(self, run: ImageRun) -> float:
+        """Return the calibration of a finished run. A prior that was fine-tuned on its user's images has none."""
+        if not has_part(self.arrays, CALIBRATION_PREFIX):
+            return 1.0
+        weights = select_weights(self.arrays, CALIBRATION_PREFIX)
+        return predict_variance_factor(weights, compute_features(run.summarize()))
 
     def apply_denoiser(self, noisy: Array, spec: SignalSpec, noises: list[PlaneNoise]) -> Estimate:
         """Return the plain denoiser's estimate of `(batch, N)` signals, each with its own noise."""

@@ -8,6 +8,7 @@ from ampkit.backend.arrays import create_probe_rng, square_magnitude
 from ampkit.backend.devices import to_numpy
 from ampkit.backend.types import Array
 from ampkit.noise.sensor import Sensor
+from ampkit.priors.imaging.calibration import RunSummary
 from ampkit.priors.imaging.layout import PlaneLayout, combine_orientations
 from ampkit.priors.imaging.network import Network
 from ampkit.priors.imaging.orientation import Orientation
@@ -74,6 +75,7 @@ class ImageRun:
         self._solutions: Array | None = None
         self._is_amplifying: bool | None = None
         self._pass_count = 0
+        self._variance_history: list[float] = []
         mean, variance, *_ = self._combine_orientations()
         self.estimate = Estimate(mean + start + sensor.offset, variance)
 
@@ -116,6 +118,7 @@ class ImageRun:
         mean, variance, *_ = self._combine_orientations()
         mean = self.sensor.constrain(mean)
         self._pass_count += 1
+        self._variance_history.append(float(self._layout.device.namespace.mean(variance)) / self._part_count)
         if self._pass_count > _FIRST_AVERAGED_PASS:
             mean = self._mean + (_FIRST_AVERAGED_PASS / self._pass_count) ** _WEIGHT_EXPONENT * (mean - self._mean)
         self.estimate = Estimate(mean + self.sensor.offset, variance)
@@ -149,6 +152,23 @@ class ImageRun:
         gain = min(excess * self._measurement_count / self._layout.spec.size, _MAX_FINAL_GAIN)
         correction = sensor.operator.solve_regularized(residual, 1 / gain, 0.1)
         return sensor.constrain(lowered + correction) + sensor.offset, True
+
+    def summarize(self) -> RunSummary:
+        assert self._solutions is not None
+        layout = self._layout
+        signals = self.estimate.mean, self._solutions[:1, :], self._solutions[1:, :]
+        mean, correction, observed_probe = (to_numpy(layout.to_planes(values)) for values in signals)
+        return RunSummary(
+            mean=mean,
+            observed_probe=observed_probe,
+            variance_history=self._variance_history,
+            correction_power=float(np.mean(correction**2)),
+            noise_var=self.noise_var / self._part_count,
+            log_gain=self._log_gain,
+            rate=self._measurement_count / layout.spec.size,
+            is_complex=layout.spec.is_complex,
+            is_weighted=self.sensor.noise_ratio < 1,
+        )
 
     def _combine_orientations(self) -> Estimate:
         estimates = [orientation.get_estimate() for orientation in self._orientations]
