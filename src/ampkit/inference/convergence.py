@@ -18,7 +18,7 @@ from ampkit.backend.arrays import (
 from ampkit.backend.devices import HOST, Device, get_namespace
 from ampkit.backend.types import Array
 from ampkit.result import Iterate
-from ampkit.solvers.base import Solver
+from ampkit.solvers.base import Fit, Solver
 from ampkit.steps import Estimate
 
 _MAX_DAMPING = 0.7
@@ -85,7 +85,7 @@ class ConvergenceMonitor:
         zeros = create_full((estimate.mean.shape[0], 1), 0.0, float, estimate.mean)
         return Progress(estimate, zeros + self.min_damping, zeros, zeros)
 
-    def update(self, previous: Progress, estimate: Estimate, iteration: int) -> tuple[Progress, Array]:
+    def update(self, previous: Progress, estimate: Estimate, fit: Fit, iteration: int) -> tuple[Progress, Array]:
         """Return the progress with this estimate, and a column of whether each signal has converged."""
         change = estimate.mean - previous.estimate.mean
         error = compute_row_mean(estimate.variance)
@@ -96,6 +96,8 @@ class ConvergenceMonitor:
         max_error = (self.max_error_bar * max(1, iteration / _TRANSIENT_ITERATIONS)) ** 2
         min_error = self.min_error_bar**2 * _compute_contrast(estimate.mean) + 1e-20
         threshold = self.tolerance**2 * (get_namespace(error).clip(error, max=max_error) + min_error)
+        if fit.tolerance_factor is not None:
+            threshold = threshold * fit.tolerance_factor**2
         has_converged = (step_power < threshold) & (iteration >= self.solver.min_iterations)
         average = None
         if self.averages and iteration >= 2 * _TRANSIENT_ITERATIONS:

@@ -110,7 +110,7 @@ def _iterate(
         estimate, step_state = solver.apply_signal_step(step_evidence, data, solver_state, step_state)
         if problem.nonnegative:
             estimate = project_nonnegative(problem, estimate, step_evidence)
-        progress, has_converged = monitor.update(progress, estimate, iteration)
+        progress, has_converged = monitor.update(progress, estimate, fit, iteration)
         is_stable = is_stable & xp.isfinite(progress.step_power + progress.error)
         signals = _Signals(rows, data, progress, solver_state, step_state, max_residual)
 

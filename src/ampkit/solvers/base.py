@@ -43,6 +43,7 @@ class Fit(NamedTuple):
     model_error: Array | None = None
     # Noise that the measurements show directly, which cannot have absorbed a mistake.
     measured_noise_var: Array | None = None
+    tolerance_factor: Array | None = None  # Above 1 where the steps that follow this one will add up to little.
 
 
 class Solver[StateT = Any](ABC):

@@ -19,6 +19,7 @@ from ampkit.steps import Estimate, Evidence, InitialEstimate
 
 # The network cannot resolve noise below this share of its mean squared error, so that much is no misfit.
 _UNRESOLVED_NOISE_SHARE = 0.1
+_NOISY_TOLERANCE_EXCESS = 1.6
 _MIN_RELATIVE_VARIANCE = 1e-3  # Of the median. A wider range of row weights would stall conjugate gradients.
 
 
@@ -78,8 +79,12 @@ class Recurrent(Solver[RecurrentState]):
         noise_var, estimated, in_sample, measured, model_error = (columns[:, i : i + 1] for i in range(5))
         unresolved = _UNRESOLVED_NOISE_SHARE * message.error
         fit = Fit(noise_var, estimated + unresolved, noise_var + unresolved, message.error, in_sample)
-        evidence = Evidence(get_namespace(data.y).concat([run.corrected for run in state.runs]), 1 / message.error)
-        return evidence, fit._replace(model_error=model_error, measured_noise_var=measured), state
+        xp = get_namespace(data.y)
+        evidence = Evidence(xp.concat([run.corrected for run in state.runs]), 1 / message.error)
+        # Noise makes the passes contract fast. Without it they drift on in one direction, and small steps add up.
+        factor = 1 + _NOISY_TOLERANCE_EXCESS * xp.clip(noise_var / message.error, max=1.0) ** 0.5
+        fit = fit._replace(model_error=model_error, measured_noise_var=measured, tolerance_factor=factor)
+        return evidence, fit, state
 
     def apply_signal_step[S](
         self, evidence: Evidence, data: Observations, state: RecurrentState, step_state: S
