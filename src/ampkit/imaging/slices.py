@@ -168,8 +168,9 @@ def _stack_results(results: Sequence[Result | None], stack_shape: Shape, images:
         return np.stack([np.pad(row, (0, length - len(row)), constant_values=np.nan) for row in histories], 1)
 
     learned_names = [name for result in usable[:1] for name in result.learned]
-    fields = images | {name: stack(attrgetter(name), default) for name, default in _UNUSABLE_DIAGNOSTICS.items()}
+    fields: dict[str, Any] = {name: stack(attrgetter(name), value) for name, value in _UNUSABLE_DIAGNOSTICS.items()}
     return Result(
+        **images,
         **fields,
         learned={name: stack_learned(name) for name in learned_names if all(name in r.learned for r in usable)},
         history={name: stack_history(name) for result in usable[:1] for name in result.history},
