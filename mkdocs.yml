@@ -20,6 +20,7 @@ nav:
       - CT: ct.md
       - Cameras: cameras.md
       - Fluorescence microscopy: microscopy.md
+      - Recordings and NMR: recordings.md
       - Regression: regression.md
       - Read a result: results.md
       - Use the command line: command-line.md
