@@ -11,14 +11,6 @@ from scipy.sparse.linalg import aslinearoperator
 import ampkit
 from ampkit import channels, denoisers, imaging, operators, priors
 from ampkit.backend.devices import HOST, get_device, to_numpy
-from ampkit.priors.imaging.prior import ImagePrior
-
-
-@cache
-def get_image_prior():
-    training = pytest.importorskip("ampkit.priors.imaging.training")
-    prior = ImagePrior()
-    return prior.restore({"shape": [128, 128], "unit": 1.0, "offset": 0.0}, training.initialize_weights(0))
 
 
 @cache
@@ -140,6 +132,7 @@ def build_imaging_calls():
     samples = operators.Sense(maps, coordinates=coordinates).forward(image).reshape(2, -1)
     return {
         "denoise": (imaging.denoise, (rng.random((2, 16, 20, 3), np.float32), -1)),
+        "volume": (imaging.deconvolve, (rng.poisson(20 * rng.random((8, 12, 12)) ** 4) * 1.0, np.ones((3, 3, 3)))),
         "inpaint": (imaging.inpaint, (image, mask)),
         "deconvolve": (imaging.deconvolve, (image, psf)),
         "cartesian": (imaging.reconstruct_mri, (cartesian, mask, maps)),
@@ -150,7 +143,7 @@ def build_imaging_calls():
 
 @pytest.mark.parametrize("name", build_imaging_calls())
 def test_imaging_matches_numpy(name, device):
-    (function, arguments), options = build_imaging_calls()[name], {"prior": get_image_prior(), "max_iterations": 3}
+    (function, arguments), options = build_imaging_calls()[name], {"max_iterations": 3}
     assert_same_result(function(*device.move(arguments), **options), function(*arguments, **options), device, 2e-2)
 
 

@@ -20,6 +20,7 @@ _FLAT_PROBABILITY = 0.3
 _OUTLIER_LOG_PROBABILITY = -14.0  # Of a patch of any strength with a flat spectrum, as round a hot pixel.
 _WIDTH_RANGE = 0.2, 1.3  # Of the Gaussian filter that correlates the noise. Smoother noise would pass for signal.
 _MIN_BOUND_SAMPLE_COUNT = 1000  # A quartile is then known to about 6%.
+_MAX_POSSIBLE_EXCESS = 1.5
 _START_WIDTHS = 0.45, 0.6, 0.75, 0.9, 1.1
 _WHITE_SHARE_RANGE = 1e-5, 0.03
 # The log-likelihood that a gain or a correlation must add: in all, for chance, and for each patch, for texture.
@@ -165,9 +166,11 @@ def estimate_noise(frames: Array, is_valid: Array | None = None, *, allows_gain:
     starts = [likelihood.guess_parameters([width, width, -7.0], has_gain) for width in _START_WIDTHS]
     start = min(starts, key=lambda parameters: likelihood.compute_cost(np.array(parameters))[0])
     correlated = likelihood.minimize_cost(start)
-    strength = max(likelihood.build_model(correlated.parameters).correlations)
-    if white.cost - correlated.cost < _MIN_CORRELATION_EVIDENCE * (1 + 2.5 * strength) + chance:
-        return likelihood.build_model(white.parameters)
+    alternative = likelihood.build_model(correlated.parameters)
+    evidence = white.cost - correlated.cost - chance
+    if evidence < _MIN_CORRELATION_EVIDENCE * (1 + 2.5 * max(alternative.correlations)):
+        excess = min(alternative.peak_density, _MAX_POSSIBLE_EXCESS) if evidence > 0 else 1.0
+        return likelihood.build_model(white.parameters)._replace(possible_excess=excess)
     # Texture is harder to tell from correlated noise, and is often stronger where the image is bright.
     return likelihood.build_model(fit_levels(list(correlated.parameters[-3:]), _MIN_CORRELATION_EVIDENCE).parameters)
 

@@ -21,6 +21,8 @@ class NoiseModel(NamedTuple):
     intercept: float
     correlations: tuple[float, float] = (0.0, 0.0)  # Between adjacent rows, and between adjacent columns.
     peak_density: float = 1.0  # The largest value of its spectrum, over the mean.
+    # Where a correlation is suspected and not accepted: by how much it would raise the noise's coarse part.
+    possible_excess: float = 1.0
 
     def compute_variances(self, signal: Array) -> Array:
         """Return the noise variance of each measurement, given its expected value."""

@@ -79,7 +79,7 @@ def denoise_planes(
 
     estimates = []
     for index, volume in enumerate(images):
-        model = NoiseModel(0.0, 1.0, noise.models[index].correlations)
+        model = noise.models[index]._replace(gain=0.0, intercept=1.0)
         if noise.is_learned and len(images) > 1 + layout.spec.is_complex:
             model = estimate_noise(np.moveaxis(to_numpy(volume), layout.normal_axes[0], 0), allows_gain=False) or model
         correlations = np.insert(model.correlations, layout.normal_axes[0], 0.0).tolist()
@@ -92,7 +92,8 @@ def denoise_planes(
         mean, variance = combine_orientations(
             [_denoise_across(network, axis, correlations, *arrays) for axis in layout.normal_axes]
         )
-        estimates.append((sigma * mean, sigma**2 * variance))
+        # Coarse noise passes a denoiser, so the error grows with it.
+        estimates.append((sigma * mean, sigma**2 * model.possible_excess * variance))
 
     mean = xp.tensordot(rotation.T, xp.stack([estimate[0] for estimate in estimates]), 1)
     variance = xp.tensordot(rotation.T**2, xp.stack([estimate[1] for estimate in estimates]), 1)
