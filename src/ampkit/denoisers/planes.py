@@ -12,6 +12,7 @@ from ampkit.backend.devices import get_namespace
 from ampkit.backend.types import Array, Shape
 from ampkit.steps import SignalSpec
 
+MAX_COLOR_CHANNEL_COUNT = 4  # A last axis this short is undeclared colour, not the width of a stack or a volume.
 _BLOCK_ENTRIES, _MIN_BLOCK_COUNT = 64, 16  # Larger blocks give a steadier energy, but fewer of them are flat.
 
 
@@ -23,6 +24,8 @@ def get_spatial_shape(spec: SignalSpec, step: object, max_axis_count: int = 3) -
             f"{type(step).__name__} takes 1-D to {max_axis_count}-D signals, got shape {spec.shape}: "
             "declare colour with channel_axis"
         )
+    if len(lengths) == 3 and spec.channel_axis is None and lengths[-1] <= MAX_COLOR_CHANNEL_COUNT:
+        raise ValueError(f"the signal has shape {spec.shape}, which looks like colour: pass channel_axis=-1")
     return (1, *lengths) if len(lengths) == 1 else lengths
 
 

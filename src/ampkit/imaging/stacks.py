@@ -10,11 +10,10 @@ import numpy as np
 from ampkit.backend import checks
 from ampkit.backend.types import Array, Shape
 from ampkit.denoisers import TotalVariation, WaveletShrinkage
+from ampkit.denoisers.planes import MAX_COLOR_CHANNEL_COUNT
 from ampkit.imaging.slices import Index, Options, broadcast_argument, map_slices, transform_images
 from ampkit.imaging.tiles import MAX_TILE_SIZES, Window
 from ampkit.result import Result
-
-_MAX_COLOR_CHANNEL_COUNT = 4  # A last axis this short is undeclared colour, not the width of a stack.
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,7 @@ class ImageStack:
         channel_axis = checks.check_axis("channel_axis", channel_axis, images.shape)
         if images.ndim < ndim + (channel_axis is not None):
             raise ValueError(f"image must have {ndim} spatial axes, got shape {images.shape} and {channel_axis=}")
-        if channel_axis is None and images.ndim > 2 and images.shape[-1] <= _MAX_COLOR_CHANNEL_COUNT:
+        if channel_axis is None and images.ndim > 2 and images.shape[-1] <= MAX_COLOR_CHANNEL_COUNT:
             raise ValueError(f"image has shape {images.shape}, which looks like colour: pass channel_axis=-1")
         stack = ImageStack(
             images if channel_axis is None else np.moveaxis(images, channel_axis, -1), channel_axis, ndim
