@@ -156,3 +156,22 @@ def test_voxel_size_sets_the_spacing_of_total_variation(rng):
 def test_volume_arguments_are_checked(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize("channel_count", [1, 3])
+def test_denoise_pools_photons_rarer_than_one_a_pixel(rng, channel_count):
+    truth = np.dstack([SCENE / 800] * channel_count)
+    result = imaging.denoise(rng.poisson(truth), channel_axis=-1)
+    assert result.converged
+    assert compute_mse(result.mean, truth) < truth.mean() / 20
+
+
+@pytest.mark.parametrize("rate", [0, 0.2])
+def test_deconvolve_converges_on_dark_frames(rng, rate):
+    assert imaging.deconvolve(rng.poisson(rate * SCENE / SCENE.mean()), PSF).converged
+
+
+def test_deconvolve_keeps_constant_frame():
+    result = imaging.deconvolve(np.full((24, 24), 5), PSF)
+    assert result.converged
+    np.testing.assert_allclose(result.mean, 5, rtol=1e-4)

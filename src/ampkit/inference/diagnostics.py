@@ -76,12 +76,14 @@ def _compute_residuals(
 ) -> _Residuals:
     # With little noise even a wrong estimate fits y. The solver's residual is out of sample, so it does not.
     misfit = (fit.residual + floor) / (fit.predicted + floor)
-    if problem.channel is not None or fit.model_error is not None:
+    if problem.channel is not None:
         return _Residuals(misfit, data.power, fit.noise_var)
+    if fit.model_error is not None:  # The problem's own operator and noise are out of date.
+        measured = 0 if fit.measured_noise_var is None else fit.measured_noise_var
+        return _Residuals(misfit, compute_row_power(data.y), fit.noise_var - measured)
     traits = problem.traits
     is_too_large: Array | bool = False
-    has_fitted_sensor = fit.measured_noise_var is not None  # The problem's own operator is then out of date.
-    if fit.in_sample_residual is not None and (has_fitted_sensor or (traits.is_separable and traits.is_posterior)):
+    if fit.in_sample_residual is not None and traits.is_separable and traits.is_posterior:
         in_sample = fit.in_sample_residual  # For the last input: it saves a product.
         expected = fit.predicted
     else:
@@ -95,8 +97,6 @@ def _compute_residuals(
         expected = expected + _MIN_RESOLVABLE_NOISE * data.power
     misfit = np.maximum(misfit, in_sample / (expected + floor))
     unexplained = np.minimum(in_sample, 2 * fit.noise_var + error)
-    if fit.measured_noise_var is not None:
-        unexplained = unexplained - fit.measured_noise_var
     return _Residuals(misfit, compute_row_power(data.y), unexplained, is_too_large)
 
 

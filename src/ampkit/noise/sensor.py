@@ -18,6 +18,7 @@ from ampkit.operators.weighted import RowWeighted
 
 _MIN_VARIANCE_RATIO = 2.0  # Weights for noise that varies less gain nothing, and slow the linear step.
 _MAX_BLUR_ERROR = 0.08  # The residual beyond the noise that a right PSF leaves, over the frame's standard deviation.
+_MIN_CONTRAST = 1e-6  # In working units. A constant frame leaves a residual of rounding errors.
 _BLUR_CAUSE = "the frame has detail that this PSF cannot produce: it may be too wide, rotated or another instrument's"
 
 
@@ -119,7 +120,7 @@ class Sensor:
             return self._fit.model_error
         # The noise that the frame shows directly cannot absorb a wrong PSF, as noise learned from the residual would.
         excess = max(residual_power - 2 * self.noise_var, 0) / self.noise_ratio
-        return float((excess / (self._contrast + 1e-30)) ** 0.5 / _MAX_BLUR_ERROR)
+        return float((excess / (self._contrast + _MIN_CONTRAST)) ** 0.5 / _MAX_BLUR_ERROR)
 
     def describe(self, model_error: float) -> dict[str, Any]:
         """Return the entries of `Result.learned`, in the user's units."""

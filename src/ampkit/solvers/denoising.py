@@ -58,8 +58,9 @@ class Denoising(Solver[DenoisingState]):
             for row, noise in enumerate(state.noises)
         ]
         noise_var = cast_like(np.maximum(variances, 1e-30), data.noise_var)
-        fit = Fit(noise_var, noise_var, noise_var, 0 * noise_var, noise_var)
-        return Evidence(state.noisy, 1 / noise_var), fit._replace(measured_noise_var=noise_var), state
+        zeros = 0 * noise_var
+        fit = Fit(noise_var, noise_var, noise_var, zeros, model_error=zeros, measured_noise_var=noise_var)
+        return Evidence(state.noisy, 1 / noise_var), fit, state
 
     def apply_signal_step[S](
         self, evidence: Evidence, data: Observations, state: DenoisingState, step_state: S

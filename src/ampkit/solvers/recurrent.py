@@ -73,12 +73,12 @@ class Recurrent(Solver[RecurrentState]):
             sensor = run.sensor
             has_photons = sensor.noise is not None and sensor.noise.gain > 0
             noise_var = run.noise_var if known is None else known
-            variances = np.array([noise_var, run.noise_var, run.corrected_power, has_photons * sensor.noise_var])
+            variances = np.array([noise_var, run.noise_var, has_photons * sensor.noise_var])
             rows.append([*variances / sensor.noise_ratio, sensor.compute_model_error(run.corrected_power)])
         columns = cast_like(np.array(rows), data.noise_var)
-        noise_var, estimated, in_sample, measured, model_error = (columns[:, i : i + 1] for i in range(5))
+        noise_var, estimated, measured, model_error = (columns[:, i : i + 1] for i in range(4))
         unresolved = _UNRESOLVED_NOISE_SHARE * message.error
-        fit = Fit(noise_var, estimated + unresolved, noise_var + unresolved, message.error, in_sample)
+        fit = Fit(noise_var, estimated + unresolved, noise_var + unresolved, message.error)
         xp = get_namespace(data.y)
         evidence = Evidence(xp.concat([run.corrected for run in state.runs]), 1 / message.error)
         # Noise makes the passes contract fast. Without it they drift on in one direction, and small steps add up.

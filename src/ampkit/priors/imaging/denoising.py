@@ -15,6 +15,7 @@ from ampkit.priors.imaging.network import Network
 from ampkit.priors.unet import BackendArray
 from ampkit.steps import SignalSpec
 
+_MAX_ROTATED_SKEWNESS = 0.6
 _MIN_SIGMA = 1e-3  # Of a rotated channel, such as the chrominance of a grey image, relative to the channels' noise.
 
 
@@ -69,7 +70,10 @@ def denoise_planes(
     stabilizers = [model.create_stabilizer(float(x.mean())) for model, x in zip(noise.models, planes, strict=True)]
     stabilized = [stabilizer.apply(values) for stabilizer, values in zip(stabilizers, planes, strict=True)]
     images, skewness = (xp.stack(parts) for parts in zip(*stabilized, strict=True))
-    rotation = layout.network_device.convert(compute_color_rotation(layout.spec))
+    # Channels of a few photons stay apart: the noise of their differences is far from Gaussian.
+    is_rotated = max(abs(stabilizer.skewness) for stabilizer in stabilizers) < _MAX_ROTATED_SKEWNESS
+    rotation = compute_color_rotation(layout.spec) if is_rotated else np.eye(len(planes), dtype=np.float32)
+    rotation = layout.network_device.convert(rotation)
     images = xp.tensordot(rotation, images, 1)
     # A sum of channels has the photons of them all, and a difference has no skew.
     skewness = xp.tensordot(rotation**3, skewness, 1)
@@ -80,14 +84,16 @@ def denoise_planes(
     estimates = []
     for index, volume in enumerate(images):
         model = noise.models[index]._replace(gain=0.0, intercept=1.0)
-        if noise.is_learned and len(images) > 1 + layout.spec.is_complex:
+        if noise.is_learned and is_rotated and len(images) > 1 + layout.spec.is_complex:
             model = estimate_noise(np.moveaxis(to_numpy(volume), layout.normal_axes[0], 0), allows_gain=False) or model
         correlations = np.insert(model.correlations, layout.normal_axes[0], 0.0).tolist()
         if noise.is_learned and len(layout.normal_axes) > 1:
             across = estimate_noise(to_numpy(volume).swapaxes(0, 1), allows_gain=False)
             correlations[0] = across.correlations[0] if across else 0.0
-        # No noise exceeds the whole variance. Told otherwise, the network would add artefacts of that size.
-        sigma = max(min(model.intercept**0.5, 1.1 * float(volume.std())), _MIN_SIGMA)
+        # No noise exceeds the whole variance. Told otherwise, the network would add artefacts of that size. Rare
+        # photons have less than unit variance when stabilized, but it is trained on that.
+        max_sigma = np.inf if noise.models[index].gain else 1.1 * float(volume.std())
+        sigma = max(min(model.intercept**0.5, max_sigma), _MIN_SIGMA)
         arrays = volume / sigma, local_sigma[index], skewness[index]
         mean, variance = combine_orientations(
             [_denoise_across(network, axis, correlations, *arrays) for axis in layout.normal_axes]
