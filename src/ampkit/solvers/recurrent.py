@@ -19,7 +19,7 @@ from ampkit.steps import Estimate, Evidence, InitialEstimate
 
 # The network cannot resolve noise below this share of its mean squared error, so that much is no misfit.
 _UNRESOLVED_NOISE_SHARE = 0.1
-_NOISY_TOLERANCE_EXCESS = 1.6
+_NOISY_TOLERANCE_EXCESS = 0.7
 _MIN_RELATIVE_VARIANCE = 1e-3  # Of the median. A wider range of row weights would stall conjugate gradients.
 
 
@@ -109,8 +109,9 @@ class Recurrent(Solver[RecurrentState]):
         variances = []
         for row, (run, known) in enumerate(zip(state.runs, self._get_known_variances(data, state), strict=True)):
             noise_var = max(run.select_noise_var(known) or run.noise_var, known or 0, 1e-30)
-            mean, was_corrected = run.remove_excess_residual(estimate.mean[row : row + 1, :], noise_var)
             variance = estimate.variance[row : row + 1, :] * self.problem.step.compute_variance_factor(run)
+            error = float(xp.mean(variance))
+            mean, was_corrected = run.remove_excess_residual(estimate.mean[row : row + 1, :], noise_var, error)
             if was_corrected and self.problem.is_mask:  # A measured pixel is known at least as well as its measurement.
                 precision = run.sensor.operator.apply_normal(xp.ones_like(variance)) / noise_var
                 variance = variance / xp.clip(variance * precision, min=1.0)

@@ -132,8 +132,11 @@ class ImageRun:
         is_plausible = self._pass_count > 0 and self.noise_var < _MAX_NOISE_EXCESS**2 * noise_var
         return noise_var if is_plausible or not self._is_amplifying else None
 
-    def remove_excess_residual(self, mean: Array, noise_var: float) -> tuple[Array, bool]:
-        """Return `mean` without the part of its residual that exceeds the noise, and whether a linear step did that."""
+    def remove_excess_residual(self, mean: Array, noise_var: float, error: float) -> tuple[Array, bool]:
+        """Return `mean` without the part of its residual that exceeds the noise, and whether a linear step did that.
+
+        `error` is the mean variance of `mean`.
+        """
         sensor = self.sensor
         lowered = mean - sensor.offset
         residual = sensor.y - sensor.operator.apply(lowered)
@@ -146,10 +149,15 @@ class ImageRun:
         dark_count = int(self._layout.device.namespace.count_nonzero(square_magnitude(lowered) < sensor.noise_var))
         if sensor.is_bounded_blur and dark_count > _MIN_DARK_SHARE * self._layout.spec.size:
             return remove_haze(*problem) + sensor.offset, False
+        rate = self._measurement_count / self._layout.spec.size
+        if self._layout.spec.is_complex:
+            # A posterior mean fits part of the noise: its residual is smaller by the variance of A x. The network
+            # leaves all of it, and with it a real scan's fine texture.
+            noise_var = max(noise_var - error / rate, noise_var / 2)
         excess = power / max(noise_var, _MEASURED_NOISE_MARGIN * sensor.noise_var) - 1
         if not excess > 0:
             return mean, False
-        gain = min(excess * self._measurement_count / self._layout.spec.size, _MAX_FINAL_GAIN)
+        gain = min(excess * rate, _MAX_FINAL_GAIN)
         correction = sensor.operator.solve_regularized(residual, 1 / gain, 0.1)
         return sensor.constrain(lowered + correction) + sensor.offset, True
 
