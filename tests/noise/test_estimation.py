@@ -84,3 +84,10 @@ def test_stabilizer_gives_unit_noise_and_an_unbiased_inverse(rng, rate):
     mean, variance = stabilizer.invert(stabilized.mean(keepdims=True), np.ones(1))
     assert mean[0] == pytest.approx(100 + 3 * rate, abs=0.02 * 3 * rate**0.5)
     assert variance[0] == pytest.approx(9 * rate, rel=0.1)
+
+
+def test_bound_on_complex_noise_is_tight_for_kspace(rng):
+    noise = 30 * (rng.standard_normal(SCENE.shape) + 1j * rng.standard_normal(SCENE.shape))
+    kspace = np.fft.fftshift(np.fft.fft2(SCENE, norm="ortho")) + noise
+    kspace[::2] = 0
+    assert 0.95 < estimation.bound_complex_noise(kspace) / (2 * 30**2) < 1.1

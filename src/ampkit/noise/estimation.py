@@ -8,7 +8,7 @@ from functools import cache
 from typing import NamedTuple
 
 import numpy as np
-from scipy import linalg, optimize
+from scipy import linalg, optimize, special
 
 from ampkit.backend.types import Array
 from ampkit.noise.model import NoiseModel
@@ -19,7 +19,7 @@ _FREQUENCIES = np.indices((SIDE, SIDE)).reshape(2, -1)[:, 1:]
 _FLAT_PROBABILITY = 0.3
 _OUTLIER_LOG_PROBABILITY = -14.0  # Of a patch of any strength with a flat spectrum, as round a hot pixel.
 _WIDTH_RANGE = 0.2, 1.3  # Of the Gaussian filter that correlates the noise. Smoother noise would pass for signal.
-_MIN_BOUND_SAMPLE_COUNT = 1000  # A quartile is then known to about 6%.
+_MIN_BOUND_SAMPLE_COUNT = 1000
 _MAX_POSSIBLE_EXCESS = 1.5
 _START_WIDTHS = 0.45, 0.6, 0.75, 0.9, 1.1
 _WHITE_SHARE_RANGE = 1e-5, 0.03
@@ -184,11 +184,13 @@ def estimate_white_noise(frames: Array) -> NoiseModel:
 
 
 def bound_complex_noise(samples: Array) -> float:
-    """Return an upper bound on the variance of circular noise. Most of k-space holds little else, so there it is tight.
+    """Return an upper bound on the variance of circular noise. Outer k-space holds little else, so there it is tight.
 
-    The power of such noise is exponential, and a signal only raises its quantiles. Exact zeros were not measured.
+    The mean power of a run of such noise has a gamma distribution, and a signal only raises its quantiles. A lower
+    quantile than the quartile would find the edge of a filtered k-space. Exact zeros were not measured.
     """
     powers = abs(samples[samples != 0]) ** 2
     if powers.size < _MIN_BOUND_SAMPLE_COUNT:
         return np.inf
-    return float(np.quantile(powers, 0.25) / np.log(4 / 3))
+    means = powers[: powers.size // SIDE**2 * SIDE**2].reshape(-1, SIDE**2).mean(1)
+    return float(np.quantile(means, 0.25) * SIDE**2 / special.gammaincinv(SIDE**2, 0.25))

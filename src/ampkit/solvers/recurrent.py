@@ -116,7 +116,7 @@ class Recurrent(Solver[RecurrentState]):
                 precision = run.sensor.operator.apply_normal(xp.ones_like(variance)) / noise_var
                 variance = variance / xp.clip(variance * precision, min=1.0)
             means.append(mean)
-            variances.append(variance)
+            variances.append(run.add_peak_variance(mean, variance))
         return Estimate(xp.concat(means), xp.concat(variances))
 
     def get_learned_parameters(self, data: Observations, state: RecurrentState) -> NamedArrays:

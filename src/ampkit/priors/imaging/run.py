@@ -28,6 +28,7 @@ _FIRST_AVERAGED_PASS = 5
 _WEIGHT_EXPONENT = 0.7
 _MEASURED_NOISE_MARGIN = 1.2  # A residual within this factor of a frame's own noise is left as it is.
 _MIN_DARK_SHARE = 0.05  # Where more of an estimate is at its lower bound, the last step must respect that bound.
+_PEAK_VARIANCE_SHARE = 0.3  # Fitted on simulated frames, to the likelihood and to the coverage of the brightest pixels.
 _MAX_FINAL_GAIN = 30.0  # Of the last correction. A larger one would amplify any noise that was missed.
 
 
@@ -160,6 +161,15 @@ class ImageRun:
         gain = min(excess * rate, _MAX_FINAL_GAIN)
         correction = sensor.operator.solve_regularized(residual, 1 / gain, 0.1)
         return sensor.constrain(lowered + correction) + sensor.offset, True
+
+    def add_peak_variance(self, mean: Array, variance: Array) -> Array:
+        """Return `variance` with a share for the bright parts of a photon-limited scene, which a blur hides peaks in."""
+        sensor = self.sensor
+        if not (sensor.is_bounded_blur and sensor.noise is not None and sensor.noise.gain > 0):
+            return variance
+        xp = self._layout.device.namespace
+        power = (mean - sensor.offset) ** 2
+        return variance + _PEAK_VARIANCE_SHARE * xp.mean(variance) * power / (xp.mean(power) + 1e-30)
 
     def summarize(self) -> RunSummary:
         assert self._solutions is not None
