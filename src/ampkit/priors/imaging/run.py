@@ -163,7 +163,7 @@ class ImageRun:
         return sensor.constrain(lowered + correction) + sensor.offset, True
 
     def add_peak_variance(self, mean: Array, variance: Array) -> Array:
-        """Return `variance` with a share for the bright parts of a photon-limited scene, which a blur hides peaks in."""
+        """Return `variance` with a share for the bright parts of a photon-limited scene, where a blur hides peaks."""
         sensor = self.sensor
         if not (sensor.is_bounded_blur and sensor.noise is not None and sensor.noise.gain > 0):
             return variance
