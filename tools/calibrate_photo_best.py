@@ -11,6 +11,7 @@ from functools import cache, partial
 from pathlib import Path
 from unittest import mock
 
+import cv2
 import numpy as np
 import torch
 from scipy import fft, ndimage, signal
@@ -19,6 +20,7 @@ from train_photo_best import VOLUME_NAMES, load_source, load_volume
 import ampkit
 from ampkit import imaging, operators
 from ampkit.priors.imaging import calibration
+from ampkit.priors.imaging.run import ImageRun
 from ampkit.priors.imaging.training import sensors
 from ampkit.priors.imaging.training.images import CAMERA, MICROSCOPE, SCANNER
 from ampkit.priors.imaging.training.noise import draw_photon_noise
@@ -40,6 +42,11 @@ def draw_blur(rng, source, side):
     stride = 2 if rng.random() < 0.2 else 1
     scene = source.draw_planes(rng, side + 32, plane_count, CAMERA)[:plane_count]
     psf = sensors.draw_blur_kernel(rng, 3.5 / stride)
+    if stride == 1 and rng.random() < 0.2:  # Uniform motion, whose transfer function has lines of zeros.
+        angle = rng.uniform(0, np.pi)
+        end = np.rint(rng.uniform(1.5, 7) * np.array([np.sin(angle), np.cos(angle)])).astype(int)
+        psf = cv2.line(np.zeros((33, 33), np.float32), (16 - end).tolist(), (16 + end).tolist(), 1.0)
+        psf /= psf.sum()
     truth = scene[:, 16:-16, 16:-16]
     is_open = stride > 1 or rng.random() < 0.5
     blurred = signal.fftconvolve(
@@ -155,7 +162,10 @@ def run_problem(paths, seed):
 
     if not np.ptp(abs(truth)) > 0.05:
         return None
-    with mock.patch.object(type(prior), "compute_variance_factor", record_features):
+    with (
+        mock.patch.object(type(prior), "compute_variance_factor", record_features),
+        mock.patch.object(ImageRun, "add_peak_variance", lambda _, mean, variance: variance),  # That comes on top.
+    ):
         result = recover(prior=prior)
     mse = np.mean(abs(result.mean - truth) ** 2)
     if len(features) != 1 or not result.converged or mse < 10 ** (-MAX_PSNR / 10) * abs(truth).max() ** 2:
@@ -193,7 +203,7 @@ def main():
     parser.add_argument("--volumes", type=Path, required=True, help="a directory with MRIcron's templates")
     parser.add_argument("--initial", default="photo-best")
     parser.add_argument("--output", type=Path, required=True)
-    parser.add_argument("--problems", type=int, default=1000)
+    parser.add_argument("--problems", type=int, default=1600)
     parser.add_argument("--workers", type=int, default=1)
     arguments = parser.parse_args()
     run = partial(run_problem, (arguments.data, arguments.volumes, arguments.initial))

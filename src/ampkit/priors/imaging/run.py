@@ -174,10 +174,11 @@ class ImageRun:
     def summarize(self) -> RunSummary:
         assert self._solutions is not None
         layout = self._layout
-        signals = self.estimate.mean, self._solutions[:1, :], self._solutions[1:, :]
-        mean, correction, observed_probe = (to_numpy(layout.to_planes(values)) for values in signals)
+        signals = self.estimate.mean, self._probe, self._solutions[:1, :], self._solutions[1:, :]
+        mean, probe, correction, observed_probe = (to_numpy(layout.to_planes(values)) for values in signals)
         return RunSummary(
             mean=mean,
+            probe=probe,
             observed_probe=observed_probe,
             variance_history=self._variance_history,
             correction_power=float(np.mean(correction**2)),
