@@ -28,7 +28,7 @@ _FIRST_AVERAGED_PASS = 5
 _WEIGHT_EXPONENT = 0.7
 _MEASURED_NOISE_MARGIN = 1.2  # A residual within this factor of a frame's own noise is left as it is.
 _MIN_DARK_SHARE = 0.05  # Where more of an estimate is at its lower bound, the last step must respect that bound.
-_PEAK_VARIANCE_SHARE = 0.3  # Fitted on simulated frames, to the likelihood and to the coverage of the brightest pixels.
+_PEAK_VARIANCE_WEIGHT = 0.65  # Of both parts of the variance. It is fitted to the errors of simulated frames.
 _MAX_FINAL_GAIN = 30.0  # Of the last correction. A larger one would amplify any noise that was missed.
 
 
@@ -169,7 +169,7 @@ class ImageRun:
             return variance
         xp = self._layout.device.namespace
         power = (mean - sensor.offset) ** 2
-        return variance + _PEAK_VARIANCE_SHARE * xp.mean(variance) * power / (xp.mean(power) + 1e-30)
+        return _PEAK_VARIANCE_WEIGHT * (variance + xp.mean(variance) * power / (xp.mean(power) + 1e-30))
 
     def summarize(self) -> RunSummary:
         assert self._solutions is not None
