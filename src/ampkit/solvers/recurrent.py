@@ -19,7 +19,7 @@ from ampkit.steps import Estimate, Evidence, InitialEstimate
 
 # The network cannot resolve noise below this share of its mean squared error, so that much is no misfit.
 _UNRESOLVED_NOISE_SHARE = 0.1
-_NOISY_TOLERANCE_EXCESS = 0.7
+_NOISY_TOLERANCE_EXCESS = 0.9
 _MIN_RELATIVE_VARIANCE = 1e-3  # Of the median. A wider range of row weights would stall conjugate gradients.
 
 
