@@ -89,8 +89,14 @@ def build_volume_case(volume: np.ndarray, half_angle_degrees: float = 0.0) -> Ca
     volume = volume * np.clip(side / 2 - 3 - np.hypot(*(np.indices((side, side)) - side // 2)), 0, 1)
     angles = np.arange(32 if half_angle_degrees else 16) * np.pi / 16
     geometry = None
+    slices = slice(None)
     if half_angle_degrees:
-        distance = side / 2 / np.tan(np.radians(half_angle_degrees))
+        slope = np.tan(np.radians(half_angle_degrees))
+        distance = side / 2 / slope
+        # The detector has enough rows to see the whole object, whose near side is magnified. Only the object is scored.
+        margin = int(np.ceil(len(volume) / 2 * slope / (1 - slope)))
+        volume = np.pad(volume, ((margin, margin), (0, 0), (0, 0)))
+        slices = slice(margin, -margin)
         geometry = ConeBeam(distance, distance)
         operator = Radon(volume.shape, angles, geometry=geometry)
         sinogram = operator.forward(volume).reshape(operator.output_shape)
@@ -99,7 +105,7 @@ def build_volume_case(volume: np.ndarray, half_angle_degrees: float = 0.0) -> Ca
     sinogram += 0.01 * sinogram.max() * np.random.default_rng(0).standard_normal(sinogram.shape)
 
     def compute_psnr(estimate: np.ndarray) -> float:
-        return float(-10 * np.log10(np.mean((estimate - volume) ** 2)))
+        return float(-10 * np.log10(np.mean((estimate - volume)[slices] ** 2)))
 
     return Case(sinogram, angles, compute_psnr, volume, geometry)
 
