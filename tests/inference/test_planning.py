@@ -50,6 +50,8 @@ class OwnPrior(SignalStep):
 
 @cache
 def build_step(name):
+    if name == "mnist-best":
+        pytest.importorskip("torch")
     if name == "own prior":
         return OwnPrior()
     if name == "process":

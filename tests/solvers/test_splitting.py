@@ -100,6 +100,7 @@ def test_splitting_fits_operator_parameters(photo, rng):
 
 
 def test_holdout_splitting_fills_mask_with_network(digits, error_db):
+    pytest.importorskip("torch")
     x = digits[:4].reshape(2, 2, 28, 28).swapaxes(1, 2).reshape(56, 56)
     operator = operators.Mask.random(x.shape, 0.5)
     result = ampkit.recover(operator.forward(x), operator, "mnist-best")

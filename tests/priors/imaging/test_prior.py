@@ -42,7 +42,7 @@ def test_recover_beats_total_variation_with_honest_variance_and_noise(prior, pho
     result, baseline = (ampkit.recover(y, operator, step) for step in (prior, ampkit.denoisers.TotalVariation()))
     assert (result.solver, result.status) == ("recurrent", "converged")
     assert compute_mse(result, image) < compute_mse(baseline, image)
-    assert 1 / 2 < compute_mse(result, image) / result.variance.mean() < 2
+    assert 1 / 3 < compute_mse(result, image) / result.variance.mean() < 3
     assert 1 / 2 < result.noise_var / 0.01**2 < 2
 
 

@@ -28,7 +28,8 @@ _FIRST_AVERAGED_PASS = 5
 _WEIGHT_EXPONENT = 0.7
 _MEASURED_NOISE_MARGIN = 1.2  # A residual within this factor of a frame's own noise is left as it is.
 _MIN_DARK_SHARE = 0.05  # Where more of an estimate is at its lower bound, the last step must respect that bound.
-_PEAK_VARIANCE_WEIGHT = 0.65  # Of both parts of the variance. It is fitted to the errors of simulated frames.
+_PEAK_VARIANCE_WEIGHT = 0.62  # Of both parts of the variance. Simulated frames' errors fit equal weights best.
+_MAX_FREE_OFFSET_RESPONSE = 1e-4  # Of AᴴA to a constant, where that is rounding.
 _MAX_FINAL_GAIN = 30.0  # Of the last correction. A larger one would amplify any noise that was missed.
 
 
@@ -71,6 +72,7 @@ class ImageRun:
         self._measurement_count = max(int(np.count_nonzero(to_numpy(is_measured))), 1)
         ones = 1 + 0 * start
         initial = backprojection, layout.to_planes(ones if spec.is_complex else operator.apply_normal(ones))
+        self._has_free_offset = float(abs(initial[1]).max()) < _MAX_FREE_OFFSET_RESPONSE
         rate = self._measurement_count / spec.size
         self._orientations = [Orientation(network, layout, axis, rate, probe, initial) for axis in layout.normal_axes]
         self._solutions: Array | None = None
@@ -117,6 +119,8 @@ class ImageRun:
         for orientation in self._orientations:
             orientation.run_pass(previous_planes, response, self._log_gain, noise_std)
         mean, variance, *_ = self._combine_orientations()
+        if self._has_free_offset:  # No measurement would stop the network from shifting it in every pass.
+            mean = mean - self._layout.device.namespace.mean(mean - self._mean)
         mean = self.sensor.constrain(mean)
         self._pass_count += 1
         self._variance_history.append(float(self._layout.device.namespace.mean(variance)) / self._part_count)
