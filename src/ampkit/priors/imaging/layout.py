@@ -56,6 +56,22 @@ class PlaneLayout:
         return self.device.convert(planes.reshape(1, -1, *self._spatial_shape))
 
 
+def replace_unmeasured_planes(
+    estimates: list[tuple[BackendArray, BackendArray]], are_measured: list[BackendArray]
+) -> list[tuple[BackendArray, BackendArray]]:
+    """Give each orientation's unmeasured planes the mean estimate of the orientations that measure them."""
+    if all(bool(is_measured.all()) for is_measured in are_measured):
+        return estimates
+    ones = 0 * estimates[0][1] + 1
+    weights = [is_measured * ones + 1e-6 for is_measured in are_measured]
+    pairs = list(zip(weights, estimates, strict=True))
+    mean, variance = (sum(weight * estimate[field] for weight, estimate in pairs) / sum(weights) for field in range(2))
+    return [
+        (is_measured * own_mean + ~is_measured * mean, is_measured * own_variance + ~is_measured * variance)
+        for is_measured, (own_mean, own_variance) in zip(are_measured, estimates, strict=True)
+    ]
+
+
 def combine_orientations(estimates: list[tuple[BackendArray, BackendArray]]) -> tuple[BackendArray, BackendArray]:
     """Return the mean of a volume's estimates from each orientation, and its variance."""
     if len(estimates) == 1:

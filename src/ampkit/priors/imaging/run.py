@@ -9,7 +9,7 @@ from ampkit.backend.devices import to_numpy
 from ampkit.backend.types import Array
 from ampkit.noise.sensor import Sensor
 from ampkit.priors.imaging.calibration import RunSummary
-from ampkit.priors.imaging.layout import PlaneLayout, combine_orientations
+from ampkit.priors.imaging.layout import PlaneLayout, combine_orientations, replace_unmeasured_planes
 from ampkit.priors.imaging.network import Network
 from ampkit.priors.imaging.orientation import Orientation
 from ampkit.priors.imaging.pass_state import LinearResponse
@@ -75,6 +75,11 @@ class ImageRun:
         self._has_free_offset = float(abs(initial[1]).max()) < _MAX_FREE_OFFSET_RESPONSE
         rate = self._measurement_count / spec.size
         self._orientations = [Orientation(network, layout, axis, rate, probe, initial) for axis in layout.normal_axes]
+        # A plane that nothing measures, as behind a dead detector row, is known only from the planes that cross it.
+        coverages = [
+            abs(initial[1]).mean(tuple({0, 1, 2, 3} - {1 + axis}), keepdims=True) for axis in layout.normal_axes
+        ]
+        self._are_planes_measured = [values > _MAX_FREE_OFFSET_RESPONSE * values.max() for values in coverages]
         self._solutions: Array | None = None
         self._is_amplifying: bool | None = None
         self._pass_count = 0
@@ -195,6 +200,8 @@ class ImageRun:
 
     def _combine_orientations(self) -> Estimate:
         estimates = [orientation.get_estimate() for orientation in self._orientations]
+        if len(estimates) > 1 and not self._has_free_offset:
+            estimates = replace_unmeasured_planes(estimates, self._are_planes_measured)
         return self._layout.to_estimate(*combine_orientations(estimates))
 
     def _compute_power(self, residual: Array) -> float:
