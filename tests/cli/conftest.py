@@ -46,4 +46,5 @@ def calls(monkeypatch):
     for name in ("denoise", "inpaint", "deconvolve"):
         monkeypatch.setattr(ampkit.imaging, name, return_input)
     monkeypatch.setattr("ampkit.streaming.chunks.compute_fingerprint", lambda *values: "0" * 64)
+    monkeypatch.setattr("ampkit.streaming.slices.can_run_concurrently", lambda *_: False)  # Keeps the calls in order.
     return recorded
